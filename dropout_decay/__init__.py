@@ -1,0 +1,1 @@
+"""Find dropout schedules for language models trained on a growing corpus."""

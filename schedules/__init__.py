@@ -1,0 +1,1 @@
+"""Schedules, their families and formulas, and the few helpers that every layer above needs."""

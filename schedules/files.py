@@ -1,0 +1,43 @@
+"""Writing files so that a reader sees the old content or the new, never a part."""
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from dropout_decay.schedules.errors import InputError
+
+
+@contextmanager
+def atomic_path(target: Path) -> Iterator[Path]:
+    """Yield a scratch path that replaces `target` once the block has ended without an error."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    scratch = target.with_name(f".{uuid.uuid4().hex}{target.suffix}")
+    try:
+        yield scratch
+        with scratch.open("rb+") as written:
+            os.fsync(written.fileno())
+        scratch.replace(target)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(target: Path, text: str) -> None:
+    with atomic_path(target) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def content_hash(content: object) -> str:
+    """SHA-256 of JSON-like content, whatever the order of its keys."""
+    return hashlib.sha256(json.dumps(content, sort_keys=True, allow_nan=False).encode()).hexdigest()
+
+
+def check_format_version(path: Path, found: object, supported: int) -> None:
+    if found != supported:
+        raise InputError(
+            f"{path} has format version {found!r}, but this release reads version {supported}. "
+            "Upgrade dropout-decay to open it."
+        )
