@@ -1,0 +1,118 @@
+"""A cache folder on disk: the two published files and, if we wrote them, a manifest."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from dropout_decay.data.splitting import Splits
+from dropout_decay.data.streams import damaged
+from dropout_decay.data.tokenizer import Tokenizer, Tokens, token_dtype
+from dropout_decay.schedules.errors import InputError
+from dropout_decay.schedules.files import atomic_path, write_text
+
+# Raise this with any change to the layout or to how text becomes tokens: it is part of a folder's key.
+FORMAT_VERSION = 1
+MANIFEST_NAME = "token-cache.json"
+_HASH_BLOCK_TOKENS = 1 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    format_version: int = FORMAT_VERSION
+    name: str
+    source_version: str
+    vocab_size: int
+    train_tokens: int
+    val_tokens: int
+    is_whole_corpus: bool
+    checksum: str
+
+
+def tokenizer_path(folder: Path, vocab_size: int) -> Path:
+    return folder / f"tokenizer-v{vocab_size}.json"
+
+
+def tokens_path(folder: Path, vocab_size: int) -> Path:
+    return folder / f"tokens-v{vocab_size}-{token_dtype(vocab_size)}.npy"
+
+
+def hash_tokens(*arrays: Tokens) -> str:
+    """SHA-256 of the values and of where each array ends, whatever type they are stored in."""
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(len(array).to_bytes(8, "little"))
+        for start in range(0, len(array), _HASH_BLOCK_TOKENS):
+            digest.update(array[start : start + _HASH_BLOCK_TOKENS].astype("<u4").data)
+    return digest.hexdigest()
+
+
+def _checksum(tokenizer_json: str, tokens: Tokens) -> str:
+    digest = hashlib.sha256(tokenizer_json.encode())
+    digest.update(tokens.data)
+    return digest.hexdigest()
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    """None if the folder has no manifest that this release can read."""
+    try:
+        manifest = Manifest(**json.loads((folder / MANIFEST_NAME).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return None
+    return manifest if manifest.format_version == FORMAT_VERSION else None
+
+
+def write_folder(
+    folder: Path,
+    tokenizer: Tokenizer,
+    splits: Splits,
+    *,
+    name: str,
+    source_version: str,
+    vocab_size: int,
+    is_whole_corpus: bool,
+) -> None:
+    tokens = np.concatenate([splits.train, splits.val], dtype=token_dtype(vocab_size))
+    tokenizer_json = tokenizer.to_json()
+    manifest = Manifest(
+        name=name,
+        source_version=source_version,
+        vocab_size=vocab_size,
+        train_tokens=len(splits.train),
+        val_tokens=len(splits.val),
+        is_whole_corpus=is_whole_corpus,
+        checksum=_checksum(tokenizer_json, tokens),
+    )
+    write_text(tokenizer_path(folder, vocab_size), tokenizer_json)
+    with atomic_path(tokens_path(folder, vocab_size)) as scratch:
+        np.save(scratch, tokens)
+    write_text(folder / MANIFEST_NAME, json.dumps(asdict(manifest), indent=2) + "\n")
+
+
+def read_folder(folder: Path, vocab_size: int, manifest: Manifest | None) -> tuple[Tokenizer, Tokens]:
+    """The tokenizer and the memory-mapped tokens, checked against each other and any manifest."""
+    path = tokenizer_path(folder, vocab_size)
+    try:
+        tokenizer_json = path.read_text(encoding="utf-8-sig")
+        tokenizer = Tokenizer.from_json(tokenizer_json)
+        path = tokens_path(folder, vocab_size)
+        tokens = np.lib.format.open_memmap(path, mode="r")
+    except FileNotFoundError as error:
+        raise InputError(f"{path} is missing. Copy it there, or build a cache with --corpus.") from error
+    except Exception as error:  # A damaged header reaches numpy's Python parser, whose errors vary.
+        raise damaged(path, error) from error
+    if tokens.ndim != 1 or tokens.dtype.kind != "u":
+        raise damaged(path, f"it holds {tokens.dtype} of shape {tokens.shape}, not a flat array of tokens")
+    if manifest is not None:
+        if _checksum(tokenizer_json, tokens) != manifest.checksum:
+            raise InputError(
+                f"The cache in {folder} has changed since it was built. Rebuild it with --corpus."
+            )
+    elif (largest := int(tokens.max(initial=0))) >= tokenizer.vocab_size:
+        raise InputError(
+            f"{path} holds token {largest}, but the tokenizer beside it has only {tokenizer.vocab_size}. "
+            "Copy both files from the same cache."
+        )
+    return tokenizer, tokens
