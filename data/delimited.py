@@ -52,6 +52,8 @@ def open_delimited(
         for number, line in enumerate(islice(lines, HEADER_SEARCH_LINES), start=1):
             if number == 1 and "\0" in line:
                 raise wrong_encoding(path, encoding)
+            if number == 1 and line.startswith("```"):
+                raise InputError(f"{path} starts with a Markdown code fence. Remove both ``` lines.")
             readings = [(_cells(line, separator), separator) for separator in SEPARATORS]
             readings.sort(key=lambda reading: -len(reading[0]))
             for header, separator in readings:

@@ -13,6 +13,8 @@ HEADING_CHARACTERS = 32
 MAX_HEADINGS_IN_A_ROW = 4
 # Longer than a line of wrapped prose or code, so probably a document or a paragraph in itself.
 LONG_LINE_CHARACTERS = 80
+# So many lines without a blank one are a list of documents, even if they are not long.
+LIST_LINES = 200
 
 
 def cut_at_spaces(text: str, limit: int) -> list[str]:
@@ -74,14 +76,17 @@ def drop_repeats(passages: Iterable[str]) -> Iterator[str]:
     """Each passage and long line once, except for headings that recur in the middle of new text."""
     seen: set[int] = set()
     headings: list[str] = []
-    after_new_text = False
+    after_new_text = in_list = False
     for passage in passages:
         key = _key(passage)
         is_short = len(passage.strip()) < HEADING_CHARACTERS
         if key in seen and is_short and len(headings) < MAX_HEADINGS_IN_A_ROW:
             headings.append(passage)
             continue
-        new_text = "" if key in seen else _drop_repeated_lines(passage, seen)
+        in_list = in_list or passage.count("\n") > LIST_LINES
+        shortest_line = HEADING_CHARACTERS if in_list else LONG_LINE_CHARACTERS
+        in_list = in_list and not passage.endswith("\n\n")
+        new_text = "" if key in seen else _drop_repeated_lines(passage, seen, shortest_line)
         seen.add(key)
         is_new = bool(new_text.strip())
         if is_new:
@@ -91,10 +96,10 @@ def drop_repeats(passages: Iterable[str]) -> Iterator[str]:
         headings, after_new_text = [], is_new
 
 
-def _drop_repeated_lines(passage: str, seen: set[int]) -> str:
+def _drop_repeated_lines(passage: str, seen: set[int], shortest_line: int) -> str:
     kept = []
     for line in passage.split("\n"):
-        if len(line.strip()) >= LONG_LINE_CHARACTERS:
+        if len(line.strip()) >= shortest_line:
             if (key := _key(line)) in seen:
                 continue
             seen.add(key)

@@ -35,8 +35,8 @@ def _as_if_saved(row: str) -> str:
 def _read_plain(path: Path, encoding: str) -> Iterator[str]:
     with open_text(path, encoding) as stream:
         while line := stream.readline(_BLOCK_CHARACTERS):
-            # Archives, and UTF-16 without a byte-order mark, can pass for UTF-8.
-            if "\0" in line.rstrip("\0\n"):
+            # Without a byte-order mark, UTF-16 passes for UTF-8 with a NUL after each letter.
+            if 4 * line.rstrip("\0\n").count("\0") > len(line):
                 raise wrong_encoding(path, encoding)
             yield line
 

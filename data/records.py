@@ -153,7 +153,9 @@ def read_delimited(path: Path, corpus: Corpus) -> Iterator[str]:
         with open_delimited(path, lambda cells: bool(_matches(cells, corpus)), corpus.encoding) as table:
             index = table.header.index(_text_column(path, table.header, corpus) or "")
             for _, cells in table.rows:
-                yield cells[index]
+                # A spreadsheet's totals row has its label in the first column, which may be the text's.
+                if cells[0] != "Total" or index > 0 or len(cells) == 1:
+                    yield cells[index]
     except HeaderNotFoundError as error:
         if error.first_rows:
             raise _no_text_column(path, error.likely_header, corpus) from error

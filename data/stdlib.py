@@ -20,12 +20,13 @@ _LEFT_OUT = re.compile(
 # Prose is the scarcer of the two, so code gets only the modules that have little of it.
 _MIN_DOCSTRING_SHARE = 0.15
 # Lexing just the comments and strings is many times quicker than parsing every module.
+# No possessive quantifiers: early releases of Python 3.11 match them wrongly.
 _COMMENT_OR_STRING = re.compile(
     r"#.*"
-    r'|"""((?:[^"\\]++|\\[\s\S]|"(?!""))*+)"""'
-    r"|'''((?:[^'\\]++|\\[\s\S]|'(?!''))*+)'''"
-    r'|"(?:[^"\\\n]++|\\[\s\S])*+"'
-    r"|'(?:[^'\\\n]++|\\[\s\S])*+'"
+    r'|"""([^"\\]*(?:(?:\\[\s\S]|"(?!""))[^"\\]*)*)"""'
+    r"|'''([^'\\]*(?:(?:\\[\s\S]|'(?!''))[^'\\]*)*)'''"
+    r'|"[^"\\\n]*(?:\\[\s\S][^"\\\n]*)*"'
+    r"|'[^'\\\n]*(?:\\[\s\S][^'\\\n]*)*'"
 )
 _BLOCK_OPENING = re.compile(r":\s*\n\s*[rR]?\Z")
 
