@@ -35,9 +35,10 @@ class HeaderNotFoundError(InputError):
 
     @property
     def likely_header(self) -> list[str]:
-        """The names in the first of the widest rows near the top, since titles are narrower."""
-        named = ([cell for cell in row if cell] for row in self.first_rows[:5])
-        return max(named, key=len, default=[])
+        """The widest row of short cells near the top: titles are narrower, and prose is longer."""
+        rows = [[cell for cell in row if cell] for row in self.first_rows[:5]]
+        short = [row for row in rows if all(len(cell.split()) <= 3 for cell in row)]
+        return max(short or rows[:1], key=len, default=[])
 
 
 @contextmanager
