@@ -71,8 +71,7 @@ class _Sizes:
             )
         if min(self.train_tokens, self.val_tokens) < 1:
             raise InputError(
-                f"--stream-token-caps and --val-tokens must be positive, not {self.train_tokens} "
-                f"and {self.val_tokens}."
+                f"--stream-token-caps and --val-tokens must be positive, not {self.train_tokens} and {self.val_tokens}."
             )
 
     def split(self, tokens: Tokens, description: str) -> Splits:
@@ -135,9 +134,7 @@ def _from_corpus(corpus: Corpus, cache_dir: Path, sizes: _Sizes) -> TokenizedCor
     folder = cache_dir / f"{label}-v{sizes.vocab_size}-{key[:16]}"
     tokenizer, tokens = _read_if_current(folder, source, sizes) or _build(folder, corpus.name, source, sizes)
     if len(tokens) == 0:
-        raise InputError(
-            f"The corpus {', '.join(corpus.sources)} holds no text. Check the path and the export."
-        )
+        raise InputError(f"The corpus {', '.join(corpus.sources)} holds no text. Check the path and the export.")
     splits = sizes.split(tokens, f"The corpus {', '.join(corpus.sources)}, without repeated text,")
     return TokenizedCorpus(corpus.name, tokenizer, splits, folder)
 

@@ -46,9 +46,7 @@ def split_and_encode(
     return tokenizer, Splits(train, val)
 
 
-def _fit_tokenizer(
-    pieces: Iterator[str], vocab_size: int, val_tokens: int
-) -> tuple[Tokenizer, Tokens, Iterator[str]]:
+def _fit_tokenizer(pieces: Iterator[str], vocab_size: int, val_tokens: int) -> tuple[Tokenizer, Tokens, Iterator[str]]:
     """The tokenizer, the validation tokens, and the pieces that follow them.
 
     Where validation ends depends on the tokenizer, which must not have seen it. So reserve a

@@ -46,9 +46,7 @@ def built_in_documents(name: str, folder: Path) -> list[str]:
         elif name == "python-code" and not is_documented:
             documents.update(function_bodies(source))
     if not documents:
-        raise InputError(
-            f"{name} needs the standard library's .py files, and {folder} has none. Use --corpus."
-        )
+        raise InputError(f"{name} needs the standard library's .py files, and {folder} has none. Use --corpus.")
     shuffled = sorted(documents)
     random.Random(0).shuffle(shuffled)
     return shuffled

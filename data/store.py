@@ -107,9 +107,7 @@ def read_folder(folder: Path, vocab_size: int, manifest: Manifest | None) -> tup
         raise damaged(path, f"it holds {tokens.dtype} of shape {tokens.shape}, not a flat array of tokens")
     if manifest is not None:
         if _checksum(tokenizer_json, tokens) != manifest.checksum:
-            raise InputError(
-                f"The cache in {folder} has changed since it was built. Rebuild it with --corpus."
-            )
+            raise InputError(f"The cache in {folder} has changed since it was built. Rebuild it with --corpus.")
     elif (largest := int(tokens.max(initial=0))) >= tokenizer.vocab_size:
         raise InputError(
             f"{path} holds token {largest}, but the tokenizer beside it has only {tokenizer.vocab_size}. "

@@ -100,9 +100,7 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as folder:
                 corpus = Path(folder, f"corpus.{suffix}")
                 # A child's peak memory starts at its parent's, so the parent must stay small.
-                writer = multiprocessing.Process(
-                    target=write_corpus, args=(options.source, megabytes, corpus)
-                )
+                writer = multiprocessing.Process(target=write_corpus, args=(options.source, megabytes, corpus))
                 writer.start()
                 writer.join()
                 if writer.exitcode != 0:

@@ -92,9 +92,7 @@ def test_duplicates_never_straddle_the_splits(prepare, save, documents, expected
 
 def test_a_large_vocabulary_does_not_wrap(prepare, save):
     rng = random.Random(0)
-    lines = [
-        " ".join("".join(rng.choices(string.ascii_lowercase, k=8)) for _ in range(10)) for _ in range(3500)
-    ]
+    lines = [" ".join("".join(rng.choices(string.ascii_lowercase, k=8)) for _ in range(10)) for _ in range(3500)]
     corpus = prepare(save("words.txt", lines), vocab_size=70_000, val_tokens=100)
     assert corpus.splits.train.max() > 65_536
     assert corpus.tokenizer.decode(corpus.splits.train).split()[-1000:] == " ".join(lines).split()[-1000:]

@@ -29,9 +29,7 @@ def test_the_published_smoke_test(tmp_path):
     backend.save(str(tmp_path / "tokenizer-v4096.json"))
     tokens = (np.arange(5_500_970) % 4096).astype(np.uint16)
     np.save(tmp_path / "tokens-v4096-uint16.npy", tokens)
-    tokenizer, splits = load(
-        tmp_path, vocab_size=4096, max_required_train_tokens=4_000_000, val_tokens=500_000
-    )
+    tokenizer, splits = load(tmp_path, vocab_size=4096, max_required_train_tokens=4_000_000, val_tokens=500_000)
     assert (tokenizer.vocab_size, len(splits.train), len(splits.val)) == (4096, 5_000_970, 500_000)
     assert np.array_equal(splits.val, tokens[-500_000:])
 

@@ -34,9 +34,7 @@ def test_equal_documents_give_equal_tokens(name, prepare, save, documents, expec
 
 @pytest.mark.parametrize("packing", COMPRESSORS)
 @pytest.mark.parametrize("suffix", ["txt", "parquet", "jsonl", "csv"])
-def test_compression_changes_nothing_and_a_cut_is_refused(
-    suffix, packing, prepare, save, documents, expected
-):
+def test_compression_changes_nothing_and_a_cut_is_refused(suffix, packing, prepare, save, documents, expected):
     path = compress(save(f"a.{suffix}", documents), packing)
     assert prepare(path).fingerprint == expected
     path.write_bytes(path.read_bytes()[:-200])
@@ -121,9 +119,7 @@ def test_totals_row_is_not_a_document(tmp_path):
     assert "".join(read_text(tmp_path / "a.csv", Corpus(()))).strip() == "Total recall"
 
 
-@pytest.mark.parametrize(
-    ("suffix", "cause"), [("jsonl", "a line of over"), ("json", "one JSON array of over")]
-)
+@pytest.mark.parametrize(("suffix", "cause"), [("jsonl", "a line of over"), ("json", "one JSON array of over")])
 def test_oversized_rows_are_refused(suffix, cause, monkeypatch, prepare, save, documents):
     for module in (records, streams):
         monkeypatch.setattr(module, "MAX_ROW_CHARACTERS", 1000)
@@ -135,9 +131,7 @@ def test_oversized_rows_are_refused(suffix, cause, monkeypatch, prepare, save, d
 def test_wikitext_lines_become_articles(suffix, tmp_path, prepare, save, documents):
     lines = [f" {text.splitlines()[0]} \n" for text in documents]
     articles = [[lines[0]]]
-    articles += [
-        [f" = Title {n} = \n", lines[n], " = = History = = \n", lines[n + 1]] for n in range(1, 59, 2)
-    ]
+    articles += [[f" = Title {n} = \n", lines[n], " = = History = = \n", lines[n + 1]] for n in range(1, 59, 2)]
     rows = [row for article in articles for line in article for row in (line, "")]
     if suffix == "raw":
         (tmp_path / "wiki.raw").write_text("".join(row or " \n" for row in rows), encoding="utf-8")

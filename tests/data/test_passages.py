@@ -33,9 +33,7 @@ def test_only_white_space_is_changed(text):
 
 
 @settings(seeded, max_examples=25)
-@given(
-    st.text("ae\u0301 \n", min_size=1, max_size=9), st.sampled_from([1, 20_000]), st.integers(1000, 70_000)
-)
+@given(st.text("ae\u0301 \n", min_size=1, max_size=9), st.sampled_from([1, 20_000]), st.integers(1000, 70_000))
 def test_passages_do_not_depend_on_how_the_text_arrives(motif, times, block):
     text = motif * times + "\n\n"
     blocks = (text[start : start + block] for start in range(0, len(text), block))

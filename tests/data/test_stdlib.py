@@ -32,9 +32,7 @@ def test_docstrings_and_bodies_are_told_apart():
 def test_the_lexer_agrees_with_the_parser(module):
     source = (stdlib_folder() / module).read_text(encoding="utf-8")
     kinds = ast.Module | ast.ClassDef | ast.FunctionDef
-    parsed = {
-        ast.get_docstring(node, False) for node in ast.walk(ast.parse(source)) if isinstance(node, kinds)
-    }
+    parsed = {ast.get_docstring(node, False) for node in ast.walk(ast.parse(source)) if isinstance(node, kinds)}
     lexed = {text for text in docstrings(source) if "\\" not in text}
     assert len(lexed & parsed) > 0.9 * len(lexed) > 0
 
@@ -51,8 +49,6 @@ def test_a_module_serves_one_corpus_only(tmp_path):
 
 
 def test_both_are_long_enough_and_share_nothing(prepare):
-    docs, code = (
-        prepare(name, vocab_size=1024, val_tokens=200_000) for name in ("python-docs", "python-code")
-    )
+    docs, code = (prepare(name, vocab_size=1024, val_tokens=200_000) for name in ("python-docs", "python-code"))
     assert min(len(docs.splits.train), len(code.splits.train)) >= 128_000
     assert shared_passages(docs.passage_hashes, code.passage_hashes) == 0

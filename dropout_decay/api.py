@@ -1,0 +1,116 @@
+"""Each command as a function.
+
+`**settings` are the command's flags, spelled with underscores: `stage_steps=100`, `device="cpu"`. They are
+laid over the study, which is a preset's name, a TOML file or a `Study`. Heavy imports wait until they are
+needed, so that the commands that do not train answer at once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dropout_decay.schedules.errors import InputError
+from dropout_decay.schedules.frozen import load_formula
+from dropout_decay.studies.overrides import Command, StudySource, resolve
+from dropout_decay.studies.rates import ScheduleReport, rates_for
+
+if TYPE_CHECKING:
+    from dropout_decay.studies.calibration import CalibrationReport, SearchReport
+    from dropout_decay.studies.doctor import Diagnosis
+    from dropout_decay.studies.dry_run import Estimate
+    from dropout_decay.studies.experiment import RunReport
+    from dropout_decay.studies.freezing import FitReport
+    from dropout_decay.studies.holdout import HoldoutReport
+    from dropout_decay.studies.preparation import PrepareReport
+    from dropout_decay.studies.status import Status
+
+
+def calibrate(study: StudySource, **settings: Any) -> CalibrationReport:
+    """Search every cell, fit and freeze a formula, and hold it out."""
+    resolved = resolve("calibrate", study, **settings)
+    from dropout_decay.studies.calibration import run_calibration
+
+    return run_calibration(*resolved)
+
+
+def run_search(study: StudySource, **settings: Any) -> SearchReport:
+    """The `search` command: the Optuna studies alone. (`dropout_decay.search` is a package.)"""
+    resolved = resolve("search", study, **settings)
+    from dropout_decay.studies.calibration import search_cells
+
+    return search_cells(*resolved)
+
+
+def fit(sources: Sequence[str | Path] | str | Path, out: str | Path, *, encoding: str = "utf-8-sig") -> FitReport:
+    """Regress a formula on output folders or results tables, and freeze it at `out`."""
+    from dropout_decay.studies.freezing import fit_and_freeze
+
+    listed = [sources] if isinstance(sources, str | Path) else sources
+    return fit_and_freeze([Path(source).expanduser() for source in listed], Path(out).expanduser(), encoding)
+
+
+def holdout(formula: str | Path, study: StudySource | None = None, **settings: Any) -> HoldoutReport:
+    """Compare a frozen formula with its controls, on each corpus and model."""
+    frozen, resolved = load_formula(formula), resolve("holdout", study, **settings)
+    from dropout_decay.studies.holdout import run_holdout
+
+    return run_holdout(frozen, *resolved)
+
+
+def run(study: StudySource | None = None, **settings: Any) -> RunReport:
+    """Train given schedules, for each model and seed."""
+    resolved = resolve("run", study, **settings)
+    from dropout_decay.studies.experiment import run_experiment
+
+    return run_experiment(*resolved)
+
+
+def dry_run(
+    command: Command,
+    study: StudySource | None = None,
+    *,
+    formula: str | Path | None = None,
+    **settings: Any,
+) -> Estimate:
+    """The runs that a command would train, with their time and memory as measured on a few steps."""
+    if (command == "holdout") != (formula is not None):
+        raise InputError("A holdout takes a formula, and the other commands do not.")
+    frozen, resolved = load_formula(formula) if formula else None, resolve(command, study, **settings)
+    from dropout_decay.studies.dry_run import estimate
+
+    return estimate(command, *resolved, frozen)
+
+
+def schedule(formula: str | Path, study: StudySource | None = None, **settings: Any) -> ScheduleReport:
+    """A formula's rates for a protocol. Nothing is trained, and torch is not imported."""
+    return rates_for(load_formula(formula), resolve("run", study, **settings).study)
+
+
+def prepare(study: StudySource | None = None, *, allow_short_corpus: bool = False, **settings: Any) -> PrepareReport:
+    """Build a token cache."""
+    from dropout_decay.studies.preparation import prepare_corpus
+
+    return prepare_corpus(*resolve("run", study, **settings), allow_short_corpus)
+
+
+def status(output_dir: str | Path) -> Status:
+    """What an output folder holds so far."""
+    from dropout_decay.studies.status import read_status
+
+    return read_status(Path(output_dir).expanduser())
+
+
+def dashboard(output_dir: str | Path, *, port: int = 8080) -> None:
+    """Serve optuna-dashboard on loopback until interrupted. Port 0 takes any free one."""
+    from dropout_decay.studies.dashboard import serve
+
+    serve(Path(output_dir).expanduser(), port)
+
+
+def doctor(*, device: str = "auto", precision: str = "auto") -> Diagnosis:
+    """Check a device against the CPU, and time it beside a plain loop."""
+    from dropout_decay.studies.doctor import diagnose
+
+    return diagnose(device, precision)

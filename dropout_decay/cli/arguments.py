@@ -1,0 +1,133 @@
+"""The commands and their flags. Each flag's destination is a keyword of the function that it calls."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from dropout_decay.data.corpus import NAMED_CORPORA
+from dropout_decay.model.protocol import Protocol
+from dropout_decay.schedules.errors import InputError, suggestion
+from dropout_decay.schedules.frozen import SHIPPED
+from dropout_decay.search.settings import SAMPLERS
+from dropout_decay.studies.study import preset_names
+
+Parser = argparse.ArgumentParser
+_LIST: dict[str, Any] = {"nargs": "+", "action": "extend"}
+_MAYBE_EMPTY_LIST: dict[str, Any] = {"nargs": "*", "action": "extend"}
+
+
+def _add_protocol(parser: Parser, *, models: bool = True) -> None:
+    group = parser.add_argument_group("protocol (by default the study's, or else the reference one shown)")
+    for name, field in Protocol.model_fields.items():
+        flag, default = "--" + name.replace("_", "-"), field.default
+        text = f"{field.description} ({' '.join(map(str, default)) if isinstance(default, tuple) else default})"
+        if name == "model":
+            if models:
+                group.add_argument("--models", metavar="MODEL", help=text, **_LIST)
+        elif isinstance(default, tuple):
+            group.add_argument(flag, type=int, nargs="+", metavar="N", help=text)
+        else:
+            group.add_argument(flag, type=type(default), metavar="N", help=text)
+
+
+def _add_corpus(parser: Parser, several: str = "read as one corpus") -> None:
+    group = parser.add_argument_group("corpus")
+    kinds = f"files, folders or globs, {several}; or {', '.join(NAMED_CORPORA)}"
+    group.add_argument("--corpus", "--corpus-glob", metavar="SOURCE", help=kinds, **_LIST)
+    group.add_argument("--use-cached-data", action="store_true", help="read the tokens that --cache-dir holds")
+    group.add_argument("--cache-dir", metavar="DIR", help="for tokens (default: the user's cache folder)")
+    group.add_argument("--encoding", help="of text files (default: UTF-8)")
+    group.add_argument("--text-column", metavar="NAME", help="the column of documents (default: text)")
+
+
+def _add_device(parser: Parser) -> None:
+    parser.add_argument("--device", help="cpu, mps, cuda or cuda:N (default: the best one present)")
+    parser.add_argument("--precision", choices=["bfloat16", "float32"], help="default: bf16 where it is fast")
+
+
+def _add_training(parser: Parser) -> None:
+    parser.add_argument("--output-dir", metavar="DIR", help="default: a folder in outputs/; a job resumes in it")
+    _add_device(parser)
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument("--dry-run", action="store_true", help="list the runs, and estimate time and memory")
+    instead.add_argument("--print-toml", action="store_true", help="print the study as a file to edit")
+
+
+def _build_parser() -> tuple[Parser, dict[str, Parser]]:
+    parser = Parser(prog="dropout-decay", description="Find dropout schedules for training on a growing corpus.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    study_help = f"a TOML file or a preset: {', '.join(preset_names())}"
+    formula_help = f"a formula file or a shipped name: {', '.join(SHIPPED)}"
+
+    def command(name: str, purpose: str) -> Parser:
+        added = commands.add_parser(name, help=purpose, description=purpose, argument_default=argparse.SUPPRESS)
+        if name != "dashboard":
+            added.add_argument("--json", action="store_true", help="print one JSON object instead of tables")
+        return added
+
+    for name, purpose in {
+        "calibrate": "search every cell, fit and freeze a formula, and hold it out",
+        "search": "run the Optuna studies alone",
+    }.items():
+        searching = command(name, purpose)
+        searching.add_argument("study", metavar="STUDY", help=study_help)
+        searching.add_argument("--trials", type=int, metavar="N", help="the budget of each cell")
+        searching.add_argument("--seed", type=int, metavar="N", help="the sampler's seed")
+        searching.add_argument("--sampler", choices=SAMPLERS)
+        if name == "calibrate":
+            searching.add_argument("--holdout-corpus", metavar="SOURCE", help="corpora to hold out on", **_LIST)
+        _add_training(searching)
+        _add_corpus(searching)
+        _add_protocol(searching, models=False)
+
+    fit = command("fit", "regress a formula on results, and freeze it")
+    fit.add_argument("sources", nargs="+", metavar="SOURCE", help="output folders, or Parquet or CSV tables")
+    fit.add_argument("--out", required=True, metavar="FILE", help="the formula's .json file")
+    fit.add_argument("--encoding", help="of CSV tables (default: UTF-8)")
+
+    holdout = command("holdout", "test a frozen formula against its controls")
+    holdout.add_argument("formula", metavar="FORMULA", help=formula_help)
+    holdout.add_argument("--seeds", type=int, metavar="N", help="for the claim (default: five fresh ones)", **_LIST)
+    holdout.add_argument("--dropout-rates", type=float, metavar="P", help="the static grid to start from", **_LIST)
+    _add_training(holdout)
+    _add_corpus(holdout, "each a corpus of its own")
+
+    run = command("run", "train given schedules, models and seeds")
+    run.add_argument("study", nargs="?", metavar="STUDY", help=study_help)
+    run.add_argument("--mode", choices=["locked_stream"], help="the only mode")
+    run.add_argument("--seeds", type=int, metavar="N", help="default: 1 2 3", **_LIST)
+    run.add_argument("--dropout-rates", type=float, metavar="P", help="static rates", **_MAYBE_EMPTY_LIST)
+    run.add_argument("--anchor-decays", metavar="NAME:CAP=P,...", help="a rate for each cap", **_MAYBE_EMPTY_LIST)
+    run.add_argument("--formulas", metavar="FORMULA", help=formula_help, **_MAYBE_EMPTY_LIST)
+    _add_training(run)
+    _add_corpus(run)
+    _add_protocol(run)
+
+    schedule = command("schedule", "print a formula's rates for a protocol")
+    schedule.add_argument("formula", metavar="FORMULA", help=formula_help)
+
+    prepare = command("prepare", "build a token cache")
+    prepare.add_argument("--allow-short-corpus", action="store_true", help="accept fewer tokens than the last cap")
+    _add_corpus(prepare)
+
+    for reading in (holdout, schedule, prepare):
+        reading.add_argument("--study", metavar="STUDY", help=f"take the protocol from {study_help}")
+        _add_protocol(reading)
+
+    command("status", "show what an output folder holds so far").add_argument("output_dir", metavar="DIR")
+    dashboard = command("dashboard", "open an output folder's studies in optuna-dashboard")
+    dashboard.add_argument("output_dir", metavar="DIR")
+    dashboard.add_argument("--port", type=int, metavar="N", help="default: 8080; 0 takes any free port")
+    _add_device(command("doctor", "check this device against the CPU, and time it"))
+    return parser, commands.choices
+
+
+def parse_arguments(argv: Sequence[str] | None) -> dict[str, Any]:
+    """The command, and only the flags that were given."""
+    parser, commands = _build_parser()
+    known, unknown = parser.parse_known_args(argv)
+    if unknown:
+        flags = re.findall(r"--[\w-]+", commands[known.command].format_usage())
+        raise InputError(f"{known.command} does not take {unknown[0]!r}. {suggestion(unknown[0], flags)}")
+    return vars(known)

@@ -1,0 +1,59 @@
+"""The entry point."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from dropout_decay import api
+from dropout_decay.cli import display
+from dropout_decay.cli.arguments import parse_arguments
+from dropout_decay.schedules.errors import InputError
+from dropout_decay.studies.overrides import resolve
+from dropout_decay.studies.strict_json import to_json
+
+_COMMANDS: dict[str, tuple[Callable[..., Any], Callable[[Any], None]]] = {
+    "calibrate": (api.calibrate, display.calibration),
+    "search": (api.run_search, display.search),
+    "fit": (api.fit, display.fit),
+    "holdout": (api.holdout, display.holdout),
+    "run": (api.run, display.run),
+    "schedule": (api.schedule, display.schedule),
+    "prepare": (api.prepare, display.prepare),
+    "status": (api.status, display.status),
+    "dashboard": (api.dashboard, lambda _: None),
+    "doctor": (api.doctor, display.doctor),
+}
+
+
+def _execute(command: Any, flags: dict[str, Any]) -> int:
+    as_json = flags.pop("json", False)
+    flags.pop("mode", None)
+    if flags.pop("print_toml", False):
+        flags.pop("formula", None)
+        print(resolve(command, flags.pop("study", None), **flags).study.to_toml(), end="")
+        return 0
+    function, show = _COMMANDS[command]
+    if flags.pop("dry_run", False):
+        function, show, flags = api.dry_run, display.estimate, {"command": command, **flags}
+    report = function(**flags)
+    if as_json:
+        print(to_json(report))
+    else:
+        show(report)
+    return 1 if command == "doctor" and not report.passed else 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    command = None
+    try:
+        flags = parse_arguments(argv)
+        command = flags.pop("command")
+        return _execute(command, flags)
+    except InputError as error:
+        print(f"dropout-decay: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        if command == "dashboard":
+            return 0
+        print("dropout-decay: interrupted. Finished runs are kept; the same command resumes.", file=sys.stderr)
+        return 130

@@ -1,0 +1,81 @@
+"""Triton: residual dropout, addition and RMS norm in one pass, each way."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dropout_decay.model.kernels.fused_noise import jit, jit_for_any_site, kept, site_arguments
+from dropout_decay.model.kernels.interface import NORM_EPSILON, Normed, Site
+
+EPSILON = tl.constexpr(NORM_EPSILON)
+TILE_ELEMENTS = 2048
+
+
+@jit
+def _tile(N: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, PADDED: tl.constexpr) -> tl.tensor:
+    rows, columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, PADDED)
+    stacked_rows = tl.program_id(1).to(tl.int64) * N + rows
+    inside = (rows[:, None] < N) & (columns[None, :] < WIDTH)
+    return rows, columns, stacked_rows, stacked_rows[:, None] * WIDTH + columns[None, :], inside
+
+
+@jit
+def _drop(
+    values: tl.tensor, rates: tl.tensor, keys: tl.tensor, site: tl.tensor, rows: tl.tensor, columns: tl.tensor
+) -> tl.tensor:
+    if rates is not None:
+        rate, key = tl.load(rates + tl.program_id(1)), tl.load(keys + tl.program_id(1))
+        values = tl.where(kept(rate, key, site, rows, columns), values * (1 / (1 - rate)), 0.0)
+    return values
+
+
+@jit_for_any_site
+def _forward(
+    stream: tl.tensor, branch: tl.tensor, normed: tl.tensor, scales: tl.tensor,
+    rates: tl.tensor, keys: tl.tensor, site: tl.tensor,
+    N: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, PADDED: tl.constexpr,
+) -> None:  # fmt: skip
+    rows, columns, stacked_rows, at, inside = _tile(N, WIDTH, ROWS, PADDED)
+    added = _drop(tl.load(branch + at, inside, 0.0).to(tl.float32), rates, keys, site, rows, columns)
+    total = tl.load(stream + at, inside, 0.0) + added
+    scale = tl.rsqrt(tl.sum(total * total, 1) / WIDTH + EPSILON)
+    tl.store(stream + at, total, inside)
+    tl.store(normed + at, total * scale[:, None], inside)
+    tl.store(scales + stacked_rows, scale, rows < N)
+
+
+@jit_for_any_site
+def _backward(
+    d_stream: tl.tensor, d_normed: tl.tensor, normed: tl.tensor, scales: tl.tensor,
+    rates: tl.tensor, keys: tl.tensor, site: tl.tensor,
+    N: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, PADDED: tl.constexpr,
+) -> None:  # fmt: skip
+    rows, columns, stacked_rows, at, inside = _tile(N, WIDTH, ROWS, PADDED)
+    gradient = tl.load(d_normed + at, inside, 0.0).to(tl.float32)
+    values = tl.load(normed + at, inside, 0.0).to(tl.float32)
+    scale = tl.load(scales + stacked_rows[:, None], rows[:, None] < N, 0.0)
+    total = tl.load(d_stream + at, inside, 0.0)
+    total += scale * (gradient - values * (tl.sum(gradient * values, 1) / WIDTH)[:, None])
+    tl.store(d_stream + at, total, inside)
+    tl.store(d_normed + at, _drop(total, rates, keys, site, rows, columns), inside)
+
+
+def _launch(kernel: triton.JITFunction, stream: Tensor, branch: Tensor, normed: Normed, site: Site | None) -> None:
+    members, n_rows, width = stream.shape
+    padded = triton.next_power_of_2(width)
+    rows = max(1, TILE_ELEMENTS // padded)
+    kernel[triton.cdiv(n_rows, rows), members](
+        stream, branch, *normed, **site_arguments(site), N=n_rows, WIDTH=width, ROWS=rows, PADDED=padded
+    )
+
+
+def add_norm(stream: Tensor, branch: Tensor, site: Site | None, dtype: torch.dtype) -> Normed:
+    normed = Normed(torch.empty_like(stream, dtype=dtype), stream.new_empty(*stream.shape[:2], 1))
+    _launch(_forward, stream, branch, normed, site)
+    return normed
+
+
+def add_norm_backward(d_stream: Tensor, d_normed: Tensor, normed: Normed, site: Site | None) -> Tensor:
+    _launch(_backward, d_stream, d_normed, normed, site)
+    return d_normed

@@ -1,0 +1,143 @@
+"""Everything about a run but its corpus, schedule and seed."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, Field, field_validator, model_validator
+
+from dropout_decay.schedules.errors import InputError
+from dropout_decay.schedules.files import content_hash
+from dropout_decay.schedules.record import Record
+from dropout_decay.schedules.schedule import Stage
+
+Positive = Annotated[int, Field(gt=0, strict=True)]
+Count = Annotated[int, Field(ge=0, strict=True)]
+# PyTorch's CPU generator reads 32 bits of a seed, so larger ones would repeat smaller ones.
+Seed = Annotated[int, Field(ge=0, lt=2**32, strict=True)]
+
+
+def _distinct(seeds: tuple[int, ...]) -> tuple[int, ...]:
+    if len(set(seeds)) < len(seeds):
+        raise ValueError(f"{list(seeds)} repeats a seed, which would count one run twice.")
+    return seeds
+
+
+Seeds = Annotated[tuple[Seed, ...], Field(min_length=1), AfterValidator(_distinct)]
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    layers: int
+    heads: int
+    width: int
+    name: str
+
+    @classmethod
+    def parse(cls, text: str) -> "ModelShape":
+        match = re.fullmatch(r"(?:([^=]+)=)?([1-9]\d*)x([1-9]\d*)x([1-9]\d*)", text.strip(), re.IGNORECASE)
+        if not match:
+            raise InputError(f"{text!r} is not a model. Write [NAME=]LAYERSxHEADSxWIDTH, such as 12x8x320.")
+        layers, heads, width = map(int, match.groups()[1:])
+        if width % (2 * heads):
+            raise InputError(
+                f"in {text!r}, {heads} heads do not divide the width {width} into an even size, which "
+                f"rotary positions need. Use a width that is a multiple of {2 * heads}."
+            )
+        return cls(layers, heads, width, match[1] or f"{layers}x{heads}x{width}")
+
+    @property
+    def head_size(self) -> int:
+        return self.width // self.heads
+
+    def __str__(self) -> str:
+        return f"{self.layers}x{self.heads}x{self.width}"
+
+
+class Protocol(Record):
+    """Staged training on an expanding prefix. The defaults are the reference protocol."""
+
+    model: str = Field("12x8x320", description="[NAME=]LAYERSxHEADSxWIDTH")
+    stream_token_caps: tuple[Positive, ...] = Field(
+        (250_000, 500_000, 1_000_000, 2_000_000, 4_000_000),
+        min_length=1,
+        description="training tokens that each stage draws from",
+    )
+    stage_steps: Positive = Field(1000, description="optimizer steps per stage")
+    batch_size: Positive = Field(16, description="sequences per step")
+    block_size: Positive = Field(128, description="tokens per sequence")
+    vocab_size: int = Field(4096, ge=257, strict=True, description="byte-level BPE vocabulary")
+    val_tokens: Positive = Field(500_000, description="size of the validation split")
+    lr: float = Field(3e-4, gt=0, description="AdamW learning rate")
+    weight_decay: float = Field(0.1, ge=0, description="AdamW weight decay")
+    grad_clip: float = Field(1.0, ge=0, description="largest gradient norm; 0 turns clipping off")
+    eval_batches: Positive = Field(64, description="validation batches after each stage")
+    train_eval_batches: Count = Field(32, description="training-prefix batches after each stage")
+    trace_eval_batches: Count = Field(8, description="batches at each trace point")
+    log_every: Count = Field(500, description="steps between trace points; 0 for none")
+
+    @field_validator("model")
+    @classmethod
+    def _model_parses(cls, model: str) -> str:
+        ModelShape.parse(model)
+        return model
+
+    @model_validator(mode="after")
+    def _sizes_agree(self) -> Self:
+        caps = self.stream_token_caps
+        if any(later <= earlier for earlier, later in pairwise(caps)):
+            raise ValueError(f"stream_token_caps must rise from stage to stage, not {list(caps)}.")
+        if caps[0] <= self.block_size:
+            raise ValueError(f"the first cap ({caps[0]}) must exceed block_size ({self.block_size}).")
+        if self.val_tokens // 2 <= self.block_size:
+            raise ValueError(
+                f"val_tokens ({self.val_tokens}) must be at least {2 * self.block_size + 2}, "
+                "so that each half of the validation split holds a sequence."
+            )
+        return self
+
+    @property
+    def shape(self) -> ModelShape:
+        return ModelShape.parse(self.model)
+
+    @property
+    def params(self) -> int:
+        shape = self.shape
+        return 12 * shape.layers * shape.width**2 + 2 * self.vocab_size * shape.width
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.batch_size * self.block_size
+
+    @property
+    def n_stages(self) -> int:
+        return len(self.stream_token_caps)
+
+    @property
+    def n_steps(self) -> int:
+        return self.n_stages * self.stage_steps
+
+    def traces(self, step: int) -> bool:
+        """Whether a trace point is taken once `step` steps are done."""
+        return bool(self.trace_eval_batches and self.log_every) and step % self.log_every == 0
+
+    @property
+    def n_eval_batches(self) -> int:
+        """In a whole run: the stages', the trace's, and those of the claim."""
+        n_points = self.n_steps // self.log_every if self.log_every else 0
+        per_stage = self.eval_batches + self.train_eval_batches
+        return self.n_stages * per_stage + 2 * n_points * self.trace_eval_batches + self.eval_batches
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        per_stage = self.stage_steps * self.tokens_per_step
+        return tuple(
+            Stage(self.params, cap, number * per_stage) for number, cap in enumerate(self.stream_token_caps, 1)
+        )
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Leaves out the model's nickname, which changes no result."""
+        return content_hash({**self.model_dump(mode="json"), "model": str(self.shape)})

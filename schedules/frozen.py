@@ -1,0 +1,119 @@
+"""A formula in a file, with a record of what it was fitted on."""
+
+import base64
+import json
+import struct
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Self, SupportsInt
+
+from dropout_decay.schedules.errors import InputError
+from dropout_decay.schedules.files import check_format_version, content_hash, write_text
+from dropout_decay.schedules.formula import PUBLISHED, Formula
+from dropout_decay.schedules.record import Record
+from dropout_decay.schedules.schedule import Stage
+
+FORMAT_VERSION = 1
+
+
+class CorpusRecord(Record):
+    """A bare results table gives only the name."""
+
+    name: str
+    fingerprint: str | None = None
+    identity: str | None = None
+    passages: str = ""  # 64-bit hashes, little-endian, in base 64
+
+    @classmethod
+    def of(cls, name: str, fingerprint: str, identity: str, passage_hashes: Iterable[SupportsInt]) -> Self:
+        hashes = list(map(int, passage_hashes))
+        packed = base64.b64encode(struct.pack(f"<{len(hashes)}Q", *hashes)).decode()
+        return cls(name=name, fingerprint=fingerprint, identity=identity, passages=packed)
+
+    def passage_hashes(self) -> list[int]:
+        return [value for (value,) in struct.iter_unpack("<Q", base64.b64decode(self.passages))]
+
+
+class CellRecord(Record):
+    name: str
+    stages: tuple[Stage, ...]
+    seeds: tuple[int, ...]
+    n_runs: int
+    model: str | None = None
+    corpus_fingerprint: str | None = None
+    protocol_fingerprint: str | None = None
+
+
+class FrozenFormula(Record):
+    """Shipped formulas whose fit is not ours have no cells, corpora or ranges."""
+
+    formula: Formula
+    input_ranges: dict[str, tuple[float, float]] = {}  # noqa: RUF012
+    explained_variance: float | None = None
+    versions: dict[str, str] = {}  # noqa: RUF012
+    cells: tuple[CellRecord, ...] = ()
+    corpora: tuple[CorpusRecord, ...] = ()
+
+    def save(self, path: Path) -> None:
+        content = {"format_version": FORMAT_VERSION, **self.model_dump(mode="json")}
+        write_text(path, json.dumps({"content_hash": content_hash(content), **content}, indent=2) + "\n")
+
+    def extrapolation_notes(self, stages: Sequence[Stage], subject: str) -> list[str]:
+        """A note if `stages` take any input outside the range that was fitted."""
+        phrases = []
+        for name, (low, high) in input_ranges(stages).items():
+            fitted_low, fitted_high = self.input_ranges.get(name, (low, high))
+            if low < fitted_low or high > fitted_high:
+                phrases.append(f"{name} is {_span(low, high)}, fitted on {_span(fitted_low, fitted_high)}")
+        return (
+            [f"{subject}: outside the range that the formula was fitted on: {'; '.join(phrases)}."] if phrases else []
+        )
+
+
+SHIPPED = {"published": FrozenFormula(formula=PUBLISHED)}
+
+
+def _span(low: float, high: float) -> str:
+    ends = dict.fromkeys(f"{end:,.0f}" if end >= 100 else f"{end:.3g}" for end in (low, high))
+    return " to ".join(ends)
+
+
+def input_ranges(stages: Sequence[Stage]) -> dict[str, tuple[float, float]]:
+    inputs: dict[str, list[float]] = {
+        "params": [stage.params for stage in stages],
+        "unique_tokens": [stage.unique_tokens for stage in stages],
+        "params / unique_tokens": [stage.params / stage.unique_tokens for stage in stages],
+        "sampled_tokens / unique_tokens": [stage.sampled_tokens / stage.unique_tokens for stage in stages],
+    }
+    return {name: (min(values), max(values)) for name, values in inputs.items()}
+
+
+def formula_name(source: str | Path) -> str:
+    """What a formula's schedule is called in tables."""
+    return Path(source).stem
+
+
+def load_formula(source: str | Path) -> FrozenFormula:
+    """Read a shipped name, a formula file, or the output folder that holds one."""
+    if source in SHIPPED:
+        return SHIPPED[str(source)]
+    path = Path(source).expanduser()
+    path = path / "formula.json" if path.is_dir() else path
+    try:
+        content = json.loads(path.read_text(encoding="utf-8-sig"))
+        recorded_hash = content.pop("content_hash")
+        is_intact = recorded_hash == content_hash(content)
+    except OSError as error:
+        raise InputError(
+            f"Cannot read the formula {path} ({error.strerror}). Give a file that `fit` or `calibrate` "
+            f"wrote, or a shipped name: {', '.join(SHIPPED)}."
+        ) from error
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} is cut short, or is not a frozen formula. Run `fit` again.") from error
+    check_format_version(path, content.pop("format_version", None), FORMAT_VERSION)
+    if not is_intact:
+        raise InputError(
+            f"{path} does not match its content hash: it was edited or damaged after it was frozen. "
+            "Restore it, or run `fit` again."
+        )
+    return FrozenFormula(**content)

@@ -1,0 +1,47 @@
+"""One cell's finished runs, as the fit sees them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dropout_decay.schedules.schedule import Stage
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True, eq=False)
+class CellRuns:
+    name: str
+    stages: tuple[Stage, ...]
+    rates: Floats  # [runs, stages]
+    seeds: NDArray[np.int64]
+    final_losses: Floats
+
+    @cached_property
+    def _of_seed(self) -> NDArray[np.bool_]:
+        """[seeds, runs]"""
+        return np.asarray(np.unique(self.seeds)[:, None] == self.seeds)
+
+    @property
+    def n_contrasts(self) -> int:
+        """Each seed has a level of its own, so only differences between its runs are evidence."""
+        return len(self.seeds) - len(self._of_seed)
+
+    @cached_property
+    def weights(self) -> Floats:
+        """Runs count for less the further they are from the best, where the surface matters least."""
+        best = np.where(self._of_seed, self.final_losses, np.inf).min(1) @ self._of_seed
+        excess = self.final_losses - best
+        return np.asarray(1 / (excess + excess.mean() + 1e-12))
+
+    @cached_property
+    def _level_shares(self) -> Floats:
+        shares = self._of_seed * self.weights**2
+        return np.asarray(shares / shares.sum(1, keepdims=True))
+
+    def contrasts(self, values: Floats) -> Floats:
+        """`values`, one row per run, less each seed's level and weighted."""
+        centred = values - self._of_seed.T @ (self._level_shares @ values)
+        return np.asarray((centred.T * self.weights).T)

@@ -1,0 +1,105 @@
+"""Reading a results table, as we wrote it or as a spreadsheet saved it again."""
+
+import math
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from dropout_decay.data.delimited import HeaderNotFoundError, open_delimited
+from dropout_decay.data.streams import damaged, format_suffix, open_bytes
+from dropout_decay.schedules.errors import InputError
+from dropout_decay.schedules.files import check_format_version
+from dropout_decay.search.results import FORMAT_VERSION
+
+REQUIRED = ("cell", "run", "seed", "stage", "params", "unique_tokens", "sampled_tokens", "dropout", "val_loss")
+_COUNTS = ("stage", "params", "unique_tokens", "sampled_tokens")
+_FRACTIONS = ("dropout", "val_loss")
+_NO_VALUE = {"", "nan", "na", "n/a", "#n/a", "null", "none", "-"}
+_GROUPED = re.compile(r"\d{1,3}([,.' \u00a0\u202f])\d{3}(?:\1\d{3})*")
+
+
+def _column_name(heading: str) -> str:
+    return re.sub(r"[\s_-]+", "_", heading.strip().lower())
+
+
+def _missing_columns(path: Path, headings: Iterable[str]) -> InputError:
+    missing = [name for name in REQUIRED if name not in map(_column_name, headings)]
+    return InputError(f"{path} has no column {', '.join(missing)}. A results table has: {', '.join(REQUIRED)}.")
+
+
+def _number(text: str, *, is_whole: bool) -> float:
+    """Nothing is ambiguous here: counts have no fraction, and rates and losses never reach a thousand."""
+    text = text.strip().replace("−", "-")
+    if text.lower() in _NO_VALUE:
+        return math.nan
+    if is_whole and (grouped := _GROUPED.fullmatch(text)):
+        return float(text.replace(grouped[1], ""))
+    if is_whole and re.fullmatch(r"\d{1,3}(,\d{3})+\.0+", text):
+        return float(text.replace(",", ""))
+    return float(text.removesuffix("%").replace(",", ".")) / (100 if text.endswith("%") else 1)
+
+
+def _read_delimited(path: Path, encoding: str) -> pd.DataFrame:
+    try:
+        with open_delimited(path, lambda cells: set(REQUIRED) <= set(map(_column_name, cells)), encoding) as table:
+            rows = {f"line {line}": [" ".join(cell.split()) for cell in cells] for line, cells in table.rows}
+            return pd.DataFrame(list(rows.values()), index=list(rows), columns=table.header, dtype=object)
+    except HeaderNotFoundError as error:
+        raise _missing_columns(path, error.likely_header) from None
+
+
+def _read_parquet(path: Path) -> pd.DataFrame:
+    with open_bytes(path) as stream:
+        try:
+            frame: pd.DataFrame = pq.read_table(pa.BufferReader(stream.read())).to_pandas(ignore_metadata=True)
+        except pa.ArrowException as error:
+            raise damaged(path, error) from error
+    return frame.set_axis([f"row {number}" for number in range(1, len(frame) + 1)])
+
+
+def _numbers(path: Path, column: "pd.Series[str]") -> "pd.Series[float]":
+    if pd.api.types.is_numeric_dtype(column):
+        return column.astype(float)
+    parsed = {}
+    for text in (texts := column.fillna("").map(str)).unique():
+        try:
+            parsed[text] = _number(text, is_whole=column.name not in _FRACTIONS)
+        except ValueError:
+            raise InputError(f"{path}, {(texts == text).idxmax()}: {column.name} is {text!r}, not a number.") from None
+    return texts.map(parsed).astype(float)
+
+
+def read_results(path: Path, encoding: str = "utf-8-sig") -> pd.DataFrame:
+    """The table with its required columns checked. A loss that is missing or not finite is NaN or infinite."""
+    frame = _read_parquet(path) if format_suffix(path) in (".parquet", ".pq") else _read_delimited(path, encoding)
+    frame = frame.rename(columns=_column_name)
+    if not set(REQUIRED) <= set(frame.columns):
+        raise _missing_columns(path, frame.columns)
+    for name in set(frame.columns[frame.columns.duplicated()]) & set(REQUIRED):
+        raise InputError(f"{path} has two columns called {name}. Remove one.")
+    frame = frame.loc[:, ~frame.columns.duplicated()]
+    # A spreadsheet's totals and footnotes belong to no run.
+    is_blank = frame[["cell", "run", "seed"]].fillna("").map(str).eq("")
+    frame = frame[~(frame["cell"].map(str).str.fullmatch(r"(?i)(grand )?totals?:?") | is_blank.all(axis=1))].copy()
+
+    if "format_version" in frame:
+        for version in _numbers(path, frame["format_version"]).dropna().unique():
+            check_format_version(path, int(version), FORMAT_VERSION)
+    for name in ("seed", *_COUNTS, *_FRACTIONS):
+        frame[name] = _numbers(path, frame[name])
+    rules = {
+        **{name: (frame[name].fillna("").map(str) != "", "given") for name in ("cell", "run")},
+        "seed": (frame["seed"] % 1 == 0, "a whole number"),
+        **{name: ((frame[name] >= 1) & (frame[name] % 1 == 0), "a whole number from 1") for name in _COUNTS},
+        "dropout": (frame["dropout"].between(0, 1, inclusive="left"), "at least 0 and below 1"),
+        "val_loss": (frame["val_loss"] != -math.inf, "a loss"),
+    }
+    for name, (is_valid, rule) in rules.items():
+        if not is_valid.all():
+            place = (~is_valid).idxmax()
+            raise InputError(f"{path}, {place}: {name} must be {rule}, not '{frame[name][place]}'.")
+    return frame.astype({"cell": str, "run": str} | dict.fromkeys(("seed", *_COUNTS), "int64"))

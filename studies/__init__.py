@@ -1,0 +1,1 @@
+"""Whole jobs: run, calibrate and holdout, with their settings and statistics."""

@@ -1,0 +1,36 @@
+"""`dashboard`: optuna-dashboard on an output folder's studies."""
+
+from pathlib import Path
+from socketserver import ThreadingMixIn
+from wsgiref.simple_server import WSGIRequestHandler, WSGIServer, make_server
+
+import optuna_dashboard
+
+from dropout_decay.schedules.errors import InputError
+from dropout_decay.search import trials
+from dropout_decay.search.progress import Progress
+
+# The dashboard has no login and can delete studies.
+LOOPBACK = "127.0.0.1"
+
+
+class _Server(ThreadingMixIn, WSGIServer):
+    daemon_threads = True
+
+
+class _QuietHandler(WSGIRequestHandler):
+    def log_message(self, format: str, *args: object) -> None:
+        pass
+
+
+def serve(folder: Path, port: int) -> None:
+    if not (folder / trials.FILE_NAME).is_file():
+        raise InputError(f"{folder} has no {trials.FILE_NAME}. Give the output folder of `calibrate` or `search`.")
+    with trials.open_storage(folder) as storage:
+        try:
+            server = make_server(LOOPBACK, port, optuna_dashboard.wsgi(storage), _Server, _QuietHandler)
+        except (OSError, OverflowError) as error:
+            raise InputError(f"Cannot listen on port {port} ({error}). Choose another --port.") from error
+        with server:
+            Progress.notify(f"The dashboard is at http://{LOOPBACK}:{server.server_port}/ (Ctrl-C stops it).")
+            server.serve_forever()

@@ -1,0 +1,38 @@
+"""`fit`: regress a formula on results, and freeze it."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from dropout_decay.data.corpus import Corpus
+from dropout_decay.schedules.errors import InputError
+from dropout_decay.schedules.formula import Formula
+from dropout_decay.search.evidence import gather
+from dropout_decay.search.fitting import fit_formula
+
+
+@dataclass(frozen=True)
+class FitReport:
+    formula: Path
+    fitted: Formula
+    explained_variance: float | None
+    n_cells: int
+    n_runs: int
+    notes: list[str]
+
+
+def fit_and_freeze(
+    sources: Sequence[Path], out: Path, encoding: str = "utf-8-sig", only: Collection[str] | None = None
+) -> FitReport:
+    if not sources:
+        raise InputError("Give at least one output folder or results table to fit on.")
+    if out.is_dir() or out.suffix.lower() != ".json":
+        raise InputError(f"--out must name a .json file, not {out}.")
+    evidence = gather(sources, Corpus((), encoding).encoding, only)
+    frozen = fit_formula(evidence)
+    try:
+        frozen.save(out)
+    except OSError as error:
+        raise InputError(f"Cannot write {out} ({error.strerror}). Choose another --out.") from error
+    n_runs = sum(cell.n_runs for cell in frozen.cells)
+    return FitReport(out, frozen.formula, frozen.explained_variance, len(frozen.cells), n_runs, evidence.notes)

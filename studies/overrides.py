@@ -1,0 +1,66 @@
+"""Laying a command's flags, or a function's keyword arguments, over a study."""
+
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from dropout_decay.model.protocol import Protocol
+from dropout_decay.schedules.errors import InputError, suggestion
+from dropout_decay.studies.placement import Placement
+from dropout_decay.studies.study import Study, load_study
+
+Command = Literal["run", "search", "calibrate", "holdout"]
+StudySource = Study | str | Path
+
+_COMMON: dict[str, tuple[str, ...]] = {
+    **{name: (name,) for name in ("corpus", "use_cached_data", "encoding", "text_column")},
+    **{name: ("protocol", name) for name in Protocol.model_fields if name != "model"},
+}
+_SEARCH = _COMMON | {name: ("search", name) for name in ("trials", "seed", "sampler")}
+# Where each setting goes in the study.
+_PLACES: dict[Command, dict[str, tuple[str, ...]]] = {
+    "run": _COMMON
+    | {name: ("run", name) for name in ("models", "seeds", "dropout_rates", "anchor_decays", "decays", "formulas")},
+    "holdout": _COMMON
+    | {name: ("holdout", "protocol", name) for name in Protocol.model_fields if name != "model"}
+    | {name: ("holdout", name) for name in ("models", "seeds", "dropout_rates", "selection_seeds")}
+    | {"corpus": ("holdout", "corpora")},
+    "search": _SEARCH,
+    "calibrate": _SEARCH | {"holdout_corpus": ("holdout", "corpora")},
+}
+
+
+class Resolved(NamedTuple):
+    study: Study
+    placement: Placement
+
+
+def resolve(command: Command, study: StudySource | None, **settings: Any) -> Resolved:
+    """The study with each setting that is not None put in its place."""
+    base = study if isinstance(study, Study) else Study(name=command) if study is None else load_study(study)
+    given = {name: value for name, value in settings.items() if value is not None}
+    placement = Placement(**{name: given.pop(name) for name in Placement.model_fields if name in given})
+    content = base.model_dump(mode="json")
+    if given.get("corpus") and given.get("use_cached_data"):
+        raise InputError("Give --corpus or --use-cached-data, not both.")
+    if given.get("corpus") or given.get("use_cached_data"):
+        # The flag replaces every corpus that the command would have read.
+        content |= {"corpus": [], "use_cached_data": False}
+        if command == "holdout":
+            content["holdout"]["corpora"] = []
+        content["cells"] = _without_corpora(content["cells"])
+    for name, value in given.items():
+        if name not in _PLACES[command]:
+            raise InputError(
+                f"Unknown setting {name!r}. {suggestion(name, [*_PLACES[command], *Placement.model_fields])}"
+            )
+        *tables, key = _PLACES[command][name]
+        table = content
+        for inner in tables:
+            table = table[inner]
+        table[key] = value
+    return Resolved(Study(**content), placement)
+
+
+def _without_corpora(cells: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    stripped = [{key: value for key, value in cell.items() if key != "corpus"} for cell in cells]
+    return [cell for index, cell in enumerate(stripped) if cell not in stripped[:index]]

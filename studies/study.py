@@ -1,0 +1,188 @@
+"""A study: everything that a job needs to know, from a TOML file or a preset."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import tomli_w
+from pydantic import BeforeValidator, Field, model_validator
+
+from dropout_decay.data.corpus import NAMED_CORPORA, Corpus
+from dropout_decay.model.protocol import Positive, Protocol, Seeds
+from dropout_decay.schedules.errors import InputError, suggestion
+from dropout_decay.schedules.family import Rate
+from dropout_decay.schedules.files import check_format_version
+from dropout_decay.schedules.frozen import SHIPPED
+from dropout_decay.schedules.record import Record
+from dropout_decay.search.settings import SearchSettings
+
+FORMAT_VERSION = 1
+PRESET_FOLDER = Path(__file__).parent / "presets"
+
+
+def _as_texts(given: Any) -> Any:
+    listed = [given] if isinstance(given, str | Path) else given
+    return (
+        [str(item) if isinstance(item, Path) else item for item in listed]
+        if isinstance(listed, list | tuple)
+        else given
+    )
+
+
+# One text stands for a list of one.
+Texts = Annotated[tuple[str, ...], BeforeValidator(_as_texts)]
+
+
+class HoldoutSettings(Record):
+    corpora: Texts = ()
+    models: Texts = ()
+    seeds: Seeds = (1001, 1002, 1003, 1004, 1005)
+    dropout_rates: tuple[Rate, ...] = Field((0.04, 0.08, 0.12, 0.16, 0.2, 0.26), min_length=1)
+    selection_seeds: Positive = 2
+    protocol: dict[str, Any] = Field(default_factory=dict)
+
+
+class PublishedLoss(Record):
+    mean: float
+    sd: float | None = None
+
+
+class Published(Record):
+    corpus: str
+    losses: dict[str, PublishedLoss]
+    """By schedule name, or "best_static"."""
+
+
+class RunSettings(Record):
+    models: Texts = ()
+    seeds: Seeds = (1, 2, 3)
+    dropout_rates: tuple[Rate, ...] | None = None
+    anchor_decays: Texts = ()
+    decays: dict[str, tuple[Rate, ...]] = Field(default_factory=dict)
+    formulas: Texts | None = None
+    published: Published | None = None
+
+
+class Study(Record):
+    name: str = "study"
+    corpus: Texts = ()
+    use_cached_data: bool = False
+    encoding: str = "utf-8-sig"
+    text_column: str | None = None
+    protocol: Protocol = Field(default_factory=Protocol)
+    cells: tuple[dict[str, Any], ...] = ()
+    search: SearchSettings = Field(default_factory=SearchSettings)
+    holdout: HoldoutSettings = Field(default_factory=HoldoutSettings)
+    run: RunSettings = Field(default_factory=RunSettings)
+
+    @model_validator(mode="after")
+    def _protocols_are_valid(self) -> Self:
+        self.run_protocols()
+        self.holdout_protocols()
+        for number in range(len(self.cells)):
+            self._cell_protocol(number)
+        return self
+
+    def _changed_protocol(self, place: str, changes: Mapping[str, Any]) -> Protocol:
+        try:
+            return self.protocol.replace(**changes)
+        except InputError as error:
+            raise InputError(f"{place}: {error}") from None
+
+    def _cell_protocol(self, index: int) -> Protocol:
+        changes = {key: value for key, value in self.cells[index].items() if key != "corpus"}
+        return self._changed_protocol(f"cells #{index + 1}", changes)
+
+    def _for_each_model(self, place: str, models: tuple[str, ...], changes: Mapping[str, Any]) -> list[Protocol]:
+        listed = [{"model": model} for model in models] or [{}]
+        protocols = [self._changed_protocol(place, {**changes, **model}) for model in listed]
+        if len({protocol.shape.name for protocol in protocols}) < len(protocols):
+            raise InputError(f"{place}: {list(models)} names a model twice.")
+        return protocols
+
+    def run_protocols(self) -> list[Protocol]:
+        return self._for_each_model("models", self.run.models, {})
+
+    def holdout_protocols(self) -> list[Protocol]:
+        return self._for_each_model("holdout", self.holdout.models, self.holdout.protocol)
+
+    def open_corpus(self, sources: Any = None) -> Corpus:
+        """The study's own corpus, or other sources read with the same encoding and column."""
+        texts = _as_texts(self.corpus if sources is None else sources)
+        if not (isinstance(texts, list) and all(isinstance(text, str) for text in texts)):
+            raise InputError(f"A corpus is a path or a list of paths, not {sources!r}.")
+        if not texts and not self.use_cached_data:
+            raise InputError(
+                "No corpus is given. Pass --corpus with a file, a folder, a glob or one of "
+                f"{', '.join(NAMED_CORPORA)}; or pass --use-cached-data."
+            )
+        return Corpus(tuple(texts), self.encoding, self.text_column)
+
+    def search_cells(self) -> list[tuple[Corpus, Protocol]]:
+        cells = [(self.open_corpus(cell.get("corpus")), self._cell_protocol(i)) for i, cell in enumerate(self.cells)]
+        if len({(corpus, protocol.fingerprint) for corpus, protocol in cells}) < len(cells):
+            raise InputError("Two of the study's cells are the same. Remove one.")
+        return cells or [(self.open_corpus(), self.protocol)]
+
+    def holdout_cells(self, *, optional: bool = False) -> list[tuple[Corpus, Protocol]]:
+        """Every corpus with every model; if `optional`, none unless the study names either."""
+        if optional and not (self.holdout.corpora or self.holdout.models):
+            return []
+        corpora = [self.open_corpus(source) for source in dict.fromkeys(self.holdout.corpora)] or [self.open_corpus()]
+        return [(corpus, protocol) for corpus in corpora for protocol in self.holdout_protocols()]
+
+    def to_toml(self) -> str:
+        content = self.model_dump(mode="json", exclude_none=True)
+        return tomli_w.dumps({"format_version": FORMAT_VERSION, **content})
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in PRESET_FOLDER.glob("*.toml"))
+
+
+def _anchor_paths(content: dict[str, Any], folder: Path) -> None:
+    """Paths in a file are relative to that file, wherever the command is run."""
+
+    def anchored(value: Any) -> Any:
+        if isinstance(value, list):
+            return [anchored(item) for item in value]
+        is_path = isinstance(value, str) and value.strip() and value not in (*NAMED_CORPORA, *SHIPPED)
+        return str(folder / Path(value).expanduser()) if is_path else value
+
+    def tables(parent: Any, key: str) -> list[dict[str, Any]]:
+        found = parent.get(key)
+        return [table for table in (found if isinstance(found, list) else [found]) if isinstance(table, dict)]
+
+    options = [table for search in tables(content, "search") for table in tables(search, "options")]
+    for key, holders in {
+        "corpus": [content, *tables(content, "cells")],
+        "corpora": tables(content, "holdout"),
+        "formulas": tables(content, "run"),
+        "formula": options,
+    }.items():
+        for table in holders:
+            if key in table:
+                table[key] = anchored(table[key])
+
+
+def load_study(source: str | Path) -> Study:
+    """Read and validate a preset or a TOML file."""
+    path = PRESET_FOLDER / f"{source}.toml" if source in preset_names() else Path(source).expanduser()
+    try:
+        content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(
+            f"{source} is neither a preset nor a readable study file ({error.strerror}). "
+            f"{suggestion(str(source), preset_names())}"
+        ) from error
+    except UnicodeError as error:
+        raise InputError(f"{path} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}. Mend that line.") from error
+    check_format_version(path, content.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
+    _anchor_paths(content, path.absolute().parent)
+    try:
+        return Study(**{"name": path.stem} | content)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None

@@ -1,0 +1,73 @@
+"""Does speed change the science? One schedule's gain over a static rate, from three trainers.
+
+    python tests/benchmarks/agreement.py BASELINE.py CORPUS
+
+The trainers are the baseline's eager loop, and the product in float32 and in bf16, on the same tokens
+under the `quick` protocol. The baseline draws its own random numbers, so only the means compare.
+"""
+
+import argparse
+import json
+import runpy
+
+import numpy as np
+
+from dropout_decay.data.cache import prepare_tokens
+from dropout_decay.data.corpus import Corpus
+from dropout_decay.model.engine import choose_engine
+from dropout_decay.model.run import Run
+from dropout_decay.model.training import train_runs
+from dropout_decay.schedules.schedule import Schedule
+from dropout_decay.studies.study import load_study
+
+
+def baseline_losses(path, protocol, splits, runs, device):
+    baseline = runpy.run_path(path)
+    flags = ["--model", protocol.model, "--lr", protocol.lr, "--vocab", protocol.vocab_size]
+    flags += ["--block", protocol.block_size, "--batch", protocol.batch_size]
+    flags += ["--eval-batches", protocol.eval_batches, "--device", device]
+    for run in runs:
+        trainer = baseline["Trainer"](baseline["parse"](list(map(str, [*flags, "--seed", run.seed]))))
+        for cap, rate in zip(protocol.stream_token_caps, run.schedule.dropout, strict=True):
+            for _ in range(protocol.stage_steps):
+                trainer.step(splits.train[:cap], rate)
+        yield trainer.evaluate(splits.val[: protocol.val_tokens // 2])
+
+
+def product_losses(protocol, splits, runs, engine):
+    losses = {run: of for stack in train_runs(protocol, splits, runs, engine) for run, of in stack.items()}
+    return [losses[run].final for run in runs]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("baseline")
+    parser.add_argument("corpus")
+    parser.add_argument("--seeds", type=int, default=8)
+    parser.add_argument("--device", default="auto")
+    args = parser.parse_args()
+
+    protocol = load_study("quick").protocol
+    splits = prepare_tokens(
+        Corpus((args.corpus,)),
+        vocab_size=protocol.vocab_size,
+        train_tokens=protocol.stream_token_caps[-1],
+        val_tokens=protocol.val_tokens,
+    ).splits
+    schedules = Schedule.static(0.2, 5), Schedule("decay", (0.5, 0.4, 0.3, 0.15, 0))
+    runs = [Run(schedule, seed) for seed in range(1, args.seeds + 1) for schedule in schedules]
+    trainers = {
+        "baseline": lambda: list(baseline_losses(args.baseline, protocol, splits, runs, engine.kind)),
+        "float32": lambda: product_losses(protocol, splits, runs, choose_engine(args.device, "float32")),
+        "bfloat16": lambda: product_losses(protocol, splits, runs, choose_engine(args.device, "bfloat16")),
+    }
+    engine = choose_engine(args.device)
+    for name, train in trainers.items():
+        static, decay = np.reshape(train(), (-1, 2)).T
+        gains = static - decay
+        figures = {"static_loss": static.mean(), "gain": gains.mean(), "gain_sd": gains.std(ddof=1)}
+        print(json.dumps({"trainer": name} | {key: round(value, 4) for key, value in figures.items()}), flush=True)
+
+
+if __name__ == "__main__":
+    main()
