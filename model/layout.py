@@ -20,7 +20,7 @@ Item, Outcome = TypeVar("Item"), TypeVar("Outcome")
 
 # A stack's size, as elements of its residual stream. Past these it is no faster per run: a CPU's
 # caches overflow, and a GPU is full.
-_STACK_ELEMENTS = {"cpu": 2**18, "mps": 2**22, "cuda": 2**23}
+_STACK_ELEMENTS = {"cpu": 2**18, "mps": 2**22, "cuda": 2**24}
 _LARGEST_STACK = 128
 # A thread with less to do spends its time waiting for the interpreter's lock, or for other threads.
 _THREAD_ELEMENTS = 2**16

@@ -8,9 +8,9 @@ under the `quick` protocol. The baseline draws its own random numbers, so only t
 
 import argparse
 import json
-import runpy
 
 import numpy as np
+from engine import baseline_run, baseline_trainer
 
 from dropout_decay.data.cache import prepare_tokens
 from dropout_decay.data.corpus import Corpus
@@ -22,16 +22,9 @@ from dropout_decay.studies.study import load_study
 
 
 def baseline_losses(path, protocol, splits, runs, device):
-    baseline = runpy.run_path(path)
-    flags = ["--model", protocol.model, "--lr", protocol.lr, "--vocab", protocol.vocab_size]
-    flags += ["--block", protocol.block_size, "--batch", protocol.batch_size]
-    flags += ["--eval-batches", protocol.eval_batches, "--device", device]
     for run in runs:
-        trainer = baseline["Trainer"](baseline["parse"](list(map(str, [*flags, "--seed", run.seed]))))
-        for cap, rate in zip(protocol.stream_token_caps, run.schedule.dropout, strict=True):
-            for _ in range(protocol.stage_steps):
-                trainer.step(splits.train[:cap], rate)
-        yield trainer.evaluate(splits.val[: protocol.val_tokens // 2])
+        trainer = baseline_trainer(path, protocol, device, seed=run.seed)
+        yield baseline_run(trainer, protocol, splits, run.schedule.dropout)[-1]
 
 
 def product_losses(protocol, splits, runs, engine):
