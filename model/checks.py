@@ -87,7 +87,7 @@ def check_step(engine: Engine) -> list[Check]:
     update = (moved[0] - moved[1]).norm() / moved[1].norm()
     # AdamW's first updates are nearly signs, which rounding flips where a gradient is close to zero.
     limits = (2e-3, 0.04, 0.08) if engine.precision == "bfloat16" else (1e-4, 1e-3, 5e-3)
-    return list(map(Check, ("loss", "gradient", "update"), map(float, (loss, gradient, update)), limits))
+    return list(map(Check, ("loss", "gradient", "update"), (loss.item(), gradient, update.item()), limits))
 
 
 def dropped_elements(engine: Engine, rates: tuple[float, ...], step: int, site_number: int) -> tuple[Tensor, Tensor]:

@@ -79,7 +79,6 @@ def choose_engine(device: str = "auto", precision: str = "auto") -> Engine:
         precision = "bfloat16" if _is_fast_at_bf16(chosen) else "float32"
     elif precision not in PRECISIONS:
         raise InputError(f"Unknown precision {precision!r}. {suggestion(precision, PRECISIONS)}")
-    if chosen == "cpu":
-        return Engine(device=chosen, precision=precision, kernels="host")
-    fused = precision == "bfloat16" and _is_fast_at_bf16(chosen) and find_spec("triton") is not None
-    return Engine(device=chosen, precision=precision, kernels="triton" if fused else "portable")
+    fused = chosen != "cpu" and precision == "bfloat16" and _is_fast_at_bf16(chosen) and find_spec("triton")
+    kernels = "triton" if fused else "host" if chosen == "cpu" else "portable"
+    return Engine.model_validate({"device": chosen, "precision": precision, "kernels": kernels})

@@ -16,7 +16,8 @@ from dropout_decay.model.protocol import Protocol
 from dropout_decay.schedules.errors import InputError
 from dropout_decay.schedules.record import Record
 
-Item, Outcome = TypeVar("Item"), TypeVar("Outcome")
+Item = TypeVar("Item")
+Outcome = TypeVar("Outcome")
 
 # A stack's size, as elements of its residual stream. Past these it is no faster per run: a CPU's
 # caches overflow, and a GPU is full.

@@ -59,24 +59,24 @@ class ModelShape:
 class Protocol(Record):
     """Staged training on an expanding prefix. The defaults are the reference protocol."""
 
-    model: str = Field("12x8x320", description="[NAME=]LAYERSxHEADSxWIDTH")
+    model: str = Field(default="12x8x320", description="[NAME=]LAYERSxHEADSxWIDTH")
     stream_token_caps: tuple[Positive, ...] = Field(
-        (250_000, 500_000, 1_000_000, 2_000_000, 4_000_000),
+        default=(250_000, 500_000, 1_000_000, 2_000_000, 4_000_000),
         min_length=1,
         description="training tokens that each stage draws from",
     )
-    stage_steps: Positive = Field(1000, description="optimizer steps per stage")
-    batch_size: Positive = Field(16, description="sequences per step")
-    block_size: Positive = Field(128, description="tokens per sequence")
-    vocab_size: int = Field(4096, ge=257, strict=True, description="byte-level BPE vocabulary")
-    val_tokens: Positive = Field(500_000, description="size of the validation split")
-    lr: float = Field(3e-4, gt=0, description="AdamW learning rate")
-    weight_decay: float = Field(0.1, ge=0, description="AdamW weight decay")
-    grad_clip: float = Field(1.0, ge=0, description="largest gradient norm; 0 turns clipping off")
-    eval_batches: Positive = Field(64, description="validation batches after each stage")
-    train_eval_batches: Count = Field(32, description="training-prefix batches after each stage")
-    trace_eval_batches: Count = Field(8, description="batches at each trace point")
-    log_every: Count = Field(500, description="steps between trace points; 0 for none")
+    stage_steps: Positive = Field(default=1000, description="optimizer steps per stage")
+    batch_size: Positive = Field(default=16, description="sequences per step")
+    block_size: Positive = Field(default=128, description="tokens per sequence")
+    vocab_size: int = Field(default=4096, ge=257, strict=True, description="byte-level BPE vocabulary")
+    val_tokens: Positive = Field(default=500_000, description="size of the validation split")
+    lr: float = Field(default=3e-4, gt=0, description="AdamW learning rate")
+    weight_decay: float = Field(default=0.1, ge=0, description="AdamW weight decay")
+    grad_clip: float = Field(default=1.0, ge=0, description="largest gradient norm; 0 turns clipping off")
+    eval_batches: Positive = Field(default=64, description="validation batches after each stage")
+    train_eval_batches: Count = Field(default=32, description="training-prefix batches after each stage")
+    trace_eval_batches: Count = Field(default=8, description="batches at each trace point")
+    log_every: Count = Field(default=500, description="steps between trace points; 0 for none")
 
     @field_validator("model")
     @classmethod
@@ -134,7 +134,8 @@ class Protocol(Record):
     def stages(self) -> tuple[Stage, ...]:
         per_stage = self.stage_steps * self.tokens_per_step
         return tuple(
-            Stage(self.params, cap, number * per_stage) for number, cap in enumerate(self.stream_token_caps, 1)
+            Stage(self.params, cap, number * per_stage, number, self.n_stages)
+            for number, cap in enumerate(self.stream_token_caps, 1)
         )
 
     @cached_property

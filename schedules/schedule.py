@@ -12,6 +12,11 @@ class Stage:
     params: int
     unique_tokens: int
     sampled_tokens: int
+    number: int
+    """From 1."""
+    n_stages: int
+    difficulty: float | None = None
+    """Of the corpus, where there is one at hand."""
 
 
 @dataclass(frozen=True)

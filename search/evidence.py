@@ -52,7 +52,9 @@ def _cell_runs(name: str, rows: pd.DataFrame, notes: list[str]) -> CellRuns | No
         notes.append(f"{name}: left out {np.sum(~is_finished)} of {len(table)} runs as diverged or unfinished.")
     # Sorted, so that the order of rows cannot change the fit; a run that stands twice counts once.
     table = np.unique(table[is_finished], axis=0)
-    stage_facts = tuple(Stage(*values) for values in stages[_STAGE_COLUMNS].to_numpy().tolist())
+    stage_facts = tuple(
+        Stage(*values, len(stages)) for values in stages[[*_STAGE_COLUMNS, "stage"]].to_numpy().tolist()
+    )
     cell = CellRuns(name, stage_facts, table[:, 1:-1], table[:, 0].astype(np.int64), table[:, -1])
     if min(len(np.unique(cell.rates, axis=0)), cell.n_contrasts + 1) < FEWEST_SCHEDULES:
         notes.append(f"{name}: left out, with fewer than {FEWEST_SCHEDULES} different schedules on one seed.")

@@ -38,7 +38,7 @@ class HoldoutSettings(Record):
     corpora: Texts = ()
     models: Texts = ()
     seeds: Seeds = (1001, 1002, 1003, 1004, 1005)
-    dropout_rates: tuple[Rate, ...] = Field((0.04, 0.08, 0.12, 0.16, 0.2, 0.26), min_length=1)
+    dropout_rates: tuple[Rate, ...] = Field(default=(0.04, 0.08, 0.12, 0.16, 0.2, 0.26), min_length=1)
     selection_seeds: Positive = 2
     protocol: dict[str, Any] = Field(default_factory=dict)
 
@@ -183,6 +183,7 @@ def load_study(source: str | Path) -> Study:
     check_format_version(path, content.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
     _anchor_paths(content, path.absolute().parent)
     try:
-        return Study(**{"name": path.stem} | content)
+        content.setdefault("name", path.stem)
+        return Study(**content)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None

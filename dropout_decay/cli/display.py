@@ -69,9 +69,8 @@ def run(report: RunReport) -> None:
         print(f"{model}: validation loss in nats, over {summaries[0].seeds} seeds. The gap is over training loss.")
         _table(["schedule", "final ± sd", "trajectory", "gap", "bits/byte", "gain", "wins"], map(_run_row, summaries))
         if published := report.published:
-            measured = {of.schedule: of for of in summaries} | {
-                "best_static": of for of in summaries if of.is_best_static
-            }
+            measured = {of.schedule: of for of in summaries}
+            measured.update(("best_static", of) for of in summaries if of.is_best_static)
             static = published.losses.get("best_static")
             print(f"Published on {published.corpus}, with another tokenizer: compare gains, not losses.")
             _table(

@@ -17,7 +17,7 @@ from dropout_decay.model.kernels.fused_norm import EPSILON
 from dropout_decay.model.kernels.interface import Saved, Site
 
 LOG2_E = tl.constexpr(math.log2(math.e))
-ROTATE_LAUNCH = {"TILE": 32, "num_warps": 4}
+ROTATE_LAUNCH = {"TILE": 64, "num_warps": 4}
 FORWARD_LAUNCH = {"TILE": 64, "num_warps": 4, "num_stages": 2}
 BACKWARD_LAUNCH = {"TILE": 64, "num_warps": 4, "num_stages": 1}
 
@@ -34,7 +34,8 @@ def _locate(HEADS: tl.constexpr, HEAD: tl.constexpr, T: tl.constexpr, TILE: tl.c
 
 @jit
 def _load(
-    base: tl.tensor, positions: tl.tensor, STRIDE: tl.constexpr, HEAD: tl.constexpr, PADDED: tl.constexpr, T: tl.constexpr
+    base: tl.tensor, positions: tl.tensor,
+    STRIDE: tl.constexpr, HEAD: tl.constexpr, PADDED: tl.constexpr, T: tl.constexpr
 ) -> tl.tensor:  # fmt: skip
     channels = tl.arange(0, PADDED)[None, :]
     return tl.load(base + positions[:, None] * STRIDE + channels, (positions[:, None] < T) & (channels < HEAD), 0.0)
@@ -92,7 +93,8 @@ def _unnormalised_weights(
 @jit_for_any_site
 def _attention_forward(
     qkv: tl.tensor, mixed: tl.tensor, statistics: tl.tensor, rates: tl.tensor, keys: tl.tensor, site: tl.tensor,
-    BATCH: tl.constexpr, HEADS: tl.constexpr, HEAD: tl.constexpr, PADDED: tl.constexpr, T: tl.constexpr, TILE: tl.constexpr,
+    BATCH: tl.constexpr, HEADS: tl.constexpr, HEAD: tl.constexpr, PADDED: tl.constexpr,
+    T: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     WIDTH: tl.constexpr = HEADS * HEAD
     first, head, in_qkv, in_mixed = _locate(HEADS, HEAD, T, TILE)
@@ -154,7 +156,8 @@ def _before_rotation(
 def _attention_backward(
     qkv: tl.tensor, mixed: tl.tensor, statistics: tl.tensor, rotations: tl.tensor, d_mixed: tl.tensor, d_qkv: tl.tensor,
     rates: tl.tensor, keys: tl.tensor, site: tl.tensor,
-    BATCH: tl.constexpr, HEADS: tl.constexpr, HEAD: tl.constexpr, PADDED: tl.constexpr, T: tl.constexpr, TILE: tl.constexpr,
+    BATCH: tl.constexpr, HEADS: tl.constexpr, HEAD: tl.constexpr, PADDED: tl.constexpr,
+    T: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     WIDTH: tl.constexpr = HEADS * HEAD
     first, head, in_qkv, in_mixed = _locate(HEADS, HEAD, T, TILE)

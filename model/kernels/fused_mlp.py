@@ -51,5 +51,5 @@ def expand(normed: Tensor, up: Tensor) -> Tensor:
     return _multiply(normed, up, None, FORWARD_LAUNCH)
 
 
-def expand_backward(d_branch: Tensor, down: Tensor, hidden: Tensor) -> Tensor:
-    return _multiply(d_branch, down.mT, hidden, BACKWARD_LAUNCH)
+def expand_backward(d_branch: Tensor, down: Tensor, saved: Tensor) -> Tensor:
+    return _multiply(d_branch, down.mT, saved, BACKWARD_LAUNCH)

@@ -36,7 +36,7 @@ def _remove_radial(gradient: Tensor, normed: Tensor) -> Tensor:
 
 
 def _rotate(values: Tensor, turns: Tensor) -> Tensor:
-    torch.view_as_complex(values.unflatten(-1, (-1, 2))).mul_(turns)
+    torch.view_as_complex(values.view(*values.shape[:-1], -1, 2)).mul_(turns)
     return values
 
 

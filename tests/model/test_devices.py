@@ -1,0 +1,106 @@
+"""The other engines against the plain float32 one."""
+
+from importlib.util import find_spec
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from dropout_decay import InputError
+from dropout_decay.model import checks
+from dropout_decay.model.engine import choose_engine, present_devices
+from dropout_decay.model.kernels.plain import PlainKernels
+from dropout_decay.model.run import Run
+from dropout_decay.model.stack import Stack
+from dropout_decay.model.training import load_tokens, train_stack
+from dropout_decay.schedules.schedule import Schedule
+from dropout_decay.studies.doctor import require_sound
+from tests.support import BFLOAT16, FLOAT32, PORTABLE, SMALL, TRITON, random_splits
+
+
+@pytest.mark.parametrize("engine", [FLOAT32, BFLOAT16, PORTABLE, choose_engine()], ids=str)
+def test_an_engine_passes_its_checks(engine):
+    found = [*checks.check_step(engine), *checks.check_drop_shares(engine), *checks.check_resume(engine)]
+    assert [check for check in found if not check.passed] == []
+
+
+def test_a_device_that_ignores_attention_dropout_is_refused(monkeypatch):
+    attend = PlainKernels.attend
+    monkeypatch.setattr(
+        PlainKernels, "attend", lambda self, qkv, site: (attend(self, qkv, None)[0], attend(self, qkv, site)[1])
+    )
+    with pytest.raises(InputError, match="attention drop share"):
+        require_sound(PORTABLE)
+
+
+@pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
+@pytest.mark.parametrize(
+    ("model", "batch", "block", "vocab"), [("2x2x80", 2, 12, 263), ("1x1x6", 1, 150, 320), ("1x1x16", 1, 8, 4200)]
+)
+def test_triton_kernels_match_the_plain_ones(model, batch, block, vocab):
+    from dropout_decay.model.kernels.fused_noise import hashed_noise
+
+    protocol = SMALL.replace(model=model, batch_size=batch, block_size=block, vocab_size=vocab, grad_clip=0.5)
+    tokens = load_tokens(protocol, random_splits(protocol), TRITON)
+    plain = Stack(protocol, [1, 2], tokens, TRITON, PlainKernels(protocol, tokens.device, torch.float32, hashed_noise))
+    fused = Stack(protocol, [1, 2], tokens, TRITON)
+    for stack in (plain, fused):
+        list(stack.train(2, 900, [0.1, 0.4], [1e-4, 2e-4], [0.1, 5.0]))
+    tolerance = 0.03 if TRITON.precision == "bfloat16" else 2e-5
+    for member in range(2):
+        found = fused.export(member)
+        for name, expected in plain.export(member).items():
+            assert (found[name] - expected).norm() <= tolerance * expected.norm(), name
+    starts = torch.arange(batch, device=tokens.device)[None]
+    torch.testing.assert_close(fused.evaluate(starts), plain.evaluate(starts), atol=tolerance, rtol=0)
+
+
+class MpsHazards(TorchDispatchMode):
+    """Fails on what MPS lacks, or has been seen to get silently wrong."""
+
+    BANNED = ("shift", "scaled_dot_product", "fused_adam", "native_dropout")
+
+    def __init__(self):
+        super().__init__()
+        self.reads = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        kwargs, name = kwargs or {}, operation.name()
+        assert not any(banned in name for banned in self.BANNED), name
+        assert not kwargs.get("non_blocking") and not ("copy_" in name and args[2:] == (True,)), name
+        given = dict(zip((argument.name for argument in operation._schema.arguments), args, strict=False)) | kwargs
+        for argument in operation._schema.arguments:
+            if argument.alias_info and argument.alias_info.is_write:
+                assert given[argument.name].is_contiguous(), name
+        result = operation(*args, **kwargs)
+        for value in tree_leaves([args, kwargs, result]):
+            assert not torch.is_tensor(value) or value.dtype not in (torch.float64, torch.complex128, torch.bfloat16)
+        self.reads += any(reader in name for reader in ("_local_scalar_dense", "nonzero", "masked_select"))
+        return result
+
+
+@pytest.mark.parametrize("seeds", [(1,), (1, 1), (1, 2, 1)])
+def test_the_mps_configuration_avoids_its_hazards_and_never_reads_from_the_device(seeds):
+    runs = [Run(Schedule("decay", (0.3, 0.1 * index)), seed) for index, seed in enumerate(seeds)]
+    with MpsHazards() as watched:
+        losses = train_stack(SMALL, load_tokens(SMALL, random_splits(), PORTABLE), runs, PORTABLE)
+    assert watched.reads == 0
+    assert all(of.final < of.val[0] < 5.6 for of in losses)
+
+
+def test_the_hazard_mode_does_fail():
+    for hazard in (lambda x: x.double(), lambda x: x.T.mul_(2), lambda x: x.int() >> 1):
+        with pytest.raises(AssertionError), MpsHazards():
+            hazard(torch.ones(2, 3))
+
+
+def test_mps_is_given_that_configuration(monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert choose_engine("mps") == PORTABLE.replace(device="mps")
+
+
+def test_a_missing_device_is_refused_not_replaced():
+    for device in {"cuda:99", "tpu", "mps"} - set(present_devices()):
+        with pytest.raises(InputError, match=r"not available. This machine has: .*cpu"):
+            choose_engine(device)

@@ -1,0 +1,118 @@
+import subprocess
+import sys
+
+import pytest
+
+from dropout_decay import InputError, run
+from dropout_decay.model.stack import Stack
+from tests.support import TINY_STUDY, strict_json
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--dropout-rates 1.0", "should be less than 1, not 1.0"),
+        ("--dropout-rates -0.1", "greater than or equal to 0"),
+        ("--dropout-rates nan", "finite number"),
+        ("--dropout-rates", "nothing to run"),
+        ("--anchor-decays a:200=0.1,400=nan,1600=0", "at least 0 and below 1, not nan"),
+        ("--anchor-decays a:200=0.1,500=0.1,1600=0", "caps are [200, 400, 1600]"),
+        ("--anchor-decays 0.3,0.2", "Write NAME:CAP=RATE"),
+        ("--anchor-decays a:200=0,400=0,1600=0 a:200=0.1,400=0,1600=0", "Two schedules are called a"),
+        ("--stream-token-caps 400 400", "must rise"),
+        ("--stream-token-caps 16 400", "must exceed block_size"),
+        ("--stream-token-caps 200 10000000", "too short by 9,9"),
+        ("--models 2x4x36", "even size"),
+        ("--models big", "LAYERSxHEADSxWIDTH"),
+        ("--models 1x2x16 1x2x16", "names a model twice"),
+        ("--models 400x64x16384", "GiB free"),
+        ("--seeds 1 1", "repeats a seed"),
+        ("--stage-steps 0", "stage_steps: should be greater than 0"),
+        ("--lr inf", "finite number"),
+        ("--val-tokens 20", "at least 34"),
+        ("--device cuda:99", "not available"),
+        ("--corpus absent.txt", "absent.txt"),
+        ("--corpus x.txt --use-cached-data", "not both"),
+        ("--formulas absent.json", "Cannot read the formula"),
+        ("--stage-stpes 5", "Did you mean '--stage-steps'"),
+    ],
+)
+def test_bad_flags_exit_2_before_anything_is_written(cli, tiny, tmp_path, flags, message):
+    assert message in cli("run", tiny, *flags.split(), status=2)
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("batch_size", "batchsize", "unknown key 'batchsize'. Did you mean 'batch_size'?"),
+        ("[search]", "[serach]", "Did you mean 'search'?"),
+        ("{ stage_steps", "{ steps_stage", "cells #2: unknown key"),
+        ("{ stage_steps = 30 }", "{ lr = 0.1 }", "Vary steps per stage"),
+        ("{ stage_steps = 30 }", "{}", "cells are the same"),
+        ("trials = 8", "trials = 8.5", "trials: should be a valid integer"),
+        ("trials = 8", "trials = 2", "at least 4 trials"),
+        ("trials = 8", 'family = "static"', "Static rates cannot"),
+        ("trials = 8", "trials = ", "line 19"),
+        ("second.txt", "absent.txt", "absent.txt"),
+        ("cells =", "format_version = 2\ncells =", "format version 2"),
+    ],
+)
+def test_a_bad_study_file_is_refused_before_training(cli, workspace, tmp_path, monkeypatch, old, new, message):
+    monkeypatch.delattr(Stack, "train")
+    (workspace / "bad.toml").write_text(TINY_STUDY.replace(old, new))
+    assert message in cli("calibrate", workspace / "bad.toml", status=2)
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("calibrate quikc", "Did you mean 'quick'?"),
+        ("calibrate wide", "with `run`"),
+        ("run", "No corpus is given"),
+        ("status .", "not an output folder"),
+        ("dashboard .", "has no study.db"),
+        ("fit absent.csv --out formula.json", "absent.csv"),
+        ("fit results.csv --out results.csv", "must name a .json file"),
+    ],
+)
+def test_other_mistakes_exit_2(cli, command, message):
+    assert message in cli(*command.split(), status=2)
+
+
+def test_a_misspelt_keyword_is_answered_with_the_right_one():
+    with pytest.raises(InputError, match="Did you mean 'output_dir'"):
+        run("quick", outputdir="x")
+
+
+def test_prepare_and_holdout_print_their_json_and_tables(cli, tiny, workspace):
+    flags = ["--study", tiny, "--corpus", workspace / "third.txt"]
+    prepared = strict_json(cli("prepare", *flags, "--json"))
+    assert (prepared["train_tokens"], prepared["val_tokens"]) == (1600, 3000)
+    assert prepared["fingerprint"] in cli("prepare", *flags)
+    held_out = ["holdout", "published", *flags, "--stage-steps", 2, "--seeds", 7, "--output-dir", "out"]
+    comparison = strict_json(cli(*held_out, "--json"))["comparisons"][0]
+    assert (comparison["control"], comparison["seeds"], comparison["low"]) == ("best_static", 1, None)
+    assert "no evidence of a gain" in cli(*held_out)
+    assert "third/1x2x32/200/2" in cli("status", "out")
+
+
+def test_doctor_gives_a_verdict(cli):
+    out = cli("doctor")
+    assert "Verdict: this device trains correctly." in out
+    assert "plain PyTorch loop" in out
+
+
+@pytest.mark.parametrize("command", ["--help", "schedule published", "status ."])
+def test_commands_that_do_not_train_import_nothing_heavy(calibration, command):
+    finished = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "dropout_decay", *command.split()],
+        cwd=calibration.output_dir,
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    imported = {line.rpartition("|")[2].strip() for line in finished.stderr.splitlines()}
+    assert "argparse" in imported
+    assert not imported & {"torch", "optuna", "numpy", "pandas", "scipy", "pyarrow"}

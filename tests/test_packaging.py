@@ -1,0 +1,77 @@
+import ast
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.support import strict_json
+
+ROOT = Path(__file__).parents[1]
+LAYERS = ["schedules", "data", "model", "search", "studies"]
+BANNED = {"schedules": {"optuna", "torch"}, "data": {"optuna", "torch"}, "model": {"optuna"}}
+PIP = [sys.executable, "-m", "pip", "--quiet"]
+OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_point_one_way(layer):
+    allowed = tuple(f"dropout_decay.{lower}" for lower in LAYERS[: LAYERS.index(layer) + 1])
+    for file in (ROOT / layer).rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                for name in [node.module] if isinstance(node, ast.ImportFrom) else [of.name for of in node.names]:
+                    assert name.startswith(allowed) or not name.startswith("dropout_decay"), (file, name)
+                    assert name.split(".")[0] not in BANNED.get(layer, ()), (file, name)
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """A copy to build from, since building litters its folder."""
+    copy = tmp_path_factory.mktemp("source")
+    for name in (*LAYERS, "dropout_decay"):
+        shutil.copytree(ROOT / name, copy / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, copy)
+    for step in ("init -q", "add .", "-c user.name=test -c user.email=test@example.org commit -qm test"):
+        subprocess.run(["git", *step.split()], cwd=copy, check=True)
+    return copy
+
+
+@pytest.fixture(scope="module")
+def wheel(source, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    subprocess.run([*PIP, "wheel", *OFFLINE, "--wheel-dir", folder, source], check=True)
+    return next(folder.glob("*.whl"))
+
+
+def test_the_wheel_holds_every_source_file_under_one_name(source, wheel):
+    expected = {
+        os.path.relpath(Path(folder, name), source)
+        for folder, _, names in os.walk(source / "dropout_decay", followlinks=True)
+        for name in names
+    }
+    with zipfile.ZipFile(wheel) as archive:
+        assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_an_install_runs_the_main_job_beside_a_users_own_model_and_data(source, wheel, tiny, tmp_path, origin):
+    site, project = tmp_path / "site", tmp_path / "project"
+    target = wheel if origin == "wheel" else f"git+{source.as_uri()}"
+    subprocess.run([*PIP, "install", *OFFLINE, "--target", site, target], check=True)
+    (project / "data").mkdir(parents=True)
+    for name in ("model.py", "data/__init__.py"):
+        (project / name).write_text("raise SystemExit('imported the wrong module')")
+
+    def python(*arguments):
+        environment = os.environ | {"PYTHONPATH": str(site)}
+        return subprocess.check_output([sys.executable, *arguments], cwd=project, env=environment, text=True)
+
+    assert python("-c", "import dropout_decay.model as m; print(m.__file__)").startswith(str(site))
+    report = strict_json(python("-m", "dropout_decay", "calibrate", tiny, "--cache-dir", "cache", "--json"))
+    assert (project / report["formula"]).is_file()
+    assert len(report["comparisons"]) == 3
