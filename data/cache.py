@@ -11,6 +11,7 @@ import platformdirs
 from numpy.typing import NDArray
 
 from dropout_decay.data.corpus import Corpus
+from dropout_decay.data.difficulty import measure_difficulty
 from dropout_decay.data.existing import find_cache
 from dropout_decay.data.overlap import hash_passages
 from dropout_decay.data.sources import Source, locate
@@ -39,6 +40,11 @@ class TokenizedCorpus:
     def identity(self) -> str:
         """Equal for equal validation tokens, and so for protocols that differ only in their caps."""
         return hash_tokens(self.splits.val)
+
+    @cached_property
+    def difficulty(self) -> float:
+        """Compressed bits per byte of validation text: lower for text that is easier to predict."""
+        return measure_difficulty(self.tokenizer, self.splits.val)
 
     @cached_property
     def token_bytes(self) -> NDArray[np.int64]:

@@ -14,6 +14,8 @@ from dropout_decay.schedules.record import Record
 from dropout_decay.schedules.schedule import Stage
 
 FORMAT_VERSION = 1
+_SHIPPED_FOLDER = Path(__file__).with_name("shipped")
+SHIPPED = ("published", *sorted(path.stem for path in _SHIPPED_FOLDER.glob("*.json")))
 
 
 class CorpusRecord(Record):
@@ -70,9 +72,6 @@ class FrozenFormula(Record):
         )
 
 
-SHIPPED = {"published": FrozenFormula(formula=PUBLISHED)}
-
-
 def _span(low: float, high: float) -> str:
     ends = dict.fromkeys(f"{end:,.0f}" if end >= 100 else f"{end:.3g}" for end in (low, high))
     return " to ".join(ends)
@@ -95,9 +94,9 @@ def formula_name(source: str | Path) -> str:
 
 def load_formula(source: str | Path) -> FrozenFormula:
     """Read a shipped name, a formula file, or the output folder that holds one."""
-    if source in SHIPPED:
-        return SHIPPED[str(source)]
-    path = Path(source).expanduser()
+    if source == "published":
+        return FrozenFormula(formula=PUBLISHED)
+    path = _SHIPPED_FOLDER / f"{source}.json" if source in SHIPPED else Path(source).expanduser()
     path = path / "formula.json" if path.is_dir() else path
     try:
         content = json.loads(path.read_text(encoding="utf-8-sig"))

@@ -22,7 +22,11 @@ class FitReport:
 
 
 def fit_and_freeze(
-    sources: Sequence[Path], out: Path, encoding: str = "utf-8-sig", only: Collection[str] | None = None
+    sources: Sequence[Path],
+    out: Path,
+    encoding: str = "utf-8-sig",
+    only: Collection[str] | None = None,
+    forms: Sequence[Sequence[str]] | None = None,
 ) -> FitReport:
     if not sources:
         raise InputError("Give at least one output folder or results table to fit on.")
