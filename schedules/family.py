@@ -1,15 +1,17 @@
 """The interface of a family of schedules."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, ClassVar, NamedTuple
 
 from pydantic import AfterValidator, Field
 
+from dropout_decay.schedules.formula import PUBLISHED
 from dropout_decay.schedules.record import Record
 from dropout_decay.schedules.schedule import Stage
 
 Rate = Annotated[float, Field(ge=0, lt=1, strict=True)]
+_SHARES = (0.25, 0.5, 0.75)
 
 
 class Range(NamedTuple):
@@ -37,6 +39,8 @@ class Family(Record):
     """
 
     name: ClassVar[str]
+    sets_rates: ClassVar[bool] = False
+    """Whether the parameters set the rates directly and `nearest` is quick, so that a sampler can round the rates."""
 
     @abstractmethod
     def ranges(self, stages: Sequence[Stage]) -> dict[str, Range]:
@@ -46,10 +50,37 @@ class Family(Record):
     def rates(self, values: Mapping[str, float], stages: Sequence[Stage]) -> list[float]:
         """A dropout rate for each stage."""
 
-    @abstractmethod
-    def start(self, stages: Sequence[Stage]) -> dict[str, float]:
-        """A study's first trial, before it is clipped to the ranges."""
+    def default_start(self, stages: Sequence[Stage]) -> list[float]:
+        """The rates that a study starts from when it is given no formula."""
+        return PUBLISHED.rates(stages)
 
-    def clipped_start(self, stages: Sequence[Stage]) -> dict[str, float]:
-        start = self.start(stages)
-        return {name: bounds.clip(start[name]) for name, bounds in self.ranges(stages).items()}
+    def usual_values(self) -> dict[str, float]:
+        """Values that `nearest` keeps unless the rates call for others. By default, the middle of each range."""
+        return {}
+
+    def nearest(self, rates: Sequence[float], stages: Sequence[Stage]) -> dict[str, float]:
+        """The values in range whose schedule is nearest to `rates`, by least squares."""
+        ranges, usual = self.ranges(stages), self.usual_values()
+        values = {name: bounds.clip(usual.get(name, sum(bounds) / 2)) for name, bounds in ranges.items()}
+        free = [name for name, bounds in ranges.items() if bounds.low < bounds.high]
+
+        def with_free(point: Iterable[float]) -> dict[str, float]:
+            return values | {name: float(value) for name, value in zip(free, point, strict=True)}
+
+        def misfit(point: Iterable[float]) -> list[float]:
+            return [got - wanted for got, wanted in zip(self.rates(with_free(point), stages), rates, strict=True)]
+
+        origin = [values[name] for name in free]
+        if not free or max(map(abs, misfit(origin))) < 1e-12:
+            return values
+        # Imported late, so that commands which only print rates answer at once.
+        from scipy.optimize import least_squares
+
+        ends = [ranges[name].low for name in free], [ranges[name].high for name in free]
+        # A clamped rate has no slope, so a descent from one place can stall.
+        origins = [
+            origin,
+            *([low + share * (high - low) for low, high in zip(*ends, strict=True)] for share in _SHARES),
+        ]
+        fits = [least_squares(misfit, point, bounds=ends, gtol=1e-14) for point in origins]
+        return with_free(min(fits, key=lambda fit: round(fit.cost, 12)).x)

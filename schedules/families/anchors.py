@@ -2,20 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
+from statistics import fmean
 
 from dropout_decay.schedules.errors import InputError
 from dropout_decay.schedules.family import Family, Range, RateBounds
-from dropout_decay.schedules.formula import PUBLISHED
 from dropout_decay.schedules.schedule import Schedule, Stage
 
 
 class Anchors(Family):
-    """A monotone decay is searched as its first rate, then the share of its height that each stage keeps."""
+    """Free rates, or a monotone decay: its first rate, then the share of its height that each stage keeps."""
 
     name = "anchors"
+    sets_rates = True
 
     rate: RateBounds = (0.0, 0.7)
-    monotone: bool = True
+    monotone: bool = False
 
     def _names(self, stages: Sequence[Stage]) -> list[str]:
         later = "share" if self.monotone else "rate"
@@ -31,12 +32,22 @@ class Anchors(Family):
                 rates[stage] = min(rates[stage - 1], lowest + (rates[stage - 1] - lowest) * rates[stage])
         return rates
 
-    def start(self, stages: Sequence[Stage]) -> dict[str, float]:
-        values = [Range(*self.rate).clip(rate) for rate in PUBLISHED.rates(stages)]
+    def nearest(self, rates: Sequence[float], stages: Sequence[Stage]) -> dict[str, float]:
+        values = [Range(*self.rate).clip(rate) for rate in (_never_rising(rates) if self.monotone else rates)]
         if self.monotone:
             heights = [rate - self.rate[0] for rate in values]
             values[1:] = [later / earlier if earlier else 1.0 for earlier, later in pairwise(heights)]
         return dict(zip(self._names(stages), values, strict=True))
+
+
+def _never_rising(rates: Sequence[float]) -> list[float]:
+    """The nearest sequence that never rises: stretches that would rise share their mean."""
+    stretches: list[list[float]] = []
+    for rate in rates:
+        stretches.append([rate])
+        while len(stretches) > 1 and fmean(stretches[-2]) < fmean(stretches[-1]):
+            stretches[-2:] = [stretches[-2] + stretches[-1]]
+    return [fmean(stretch) for stretch in stretches for _ in stretch]
 
 
 def parse_anchor_decay(text: str, caps: Sequence[int]) -> Schedule:

@@ -37,5 +37,8 @@ class Fitted(Family):
         frozen = self._coefficients.rates(stages)
         return [_VALID_RATES.clip(values["gain"] * rate + values["offset"]) for rate in frozen]
 
-    def start(self, stages: Sequence[Stage]) -> dict[str, float]:
+    def default_start(self, stages: Sequence[Stage]) -> list[float]:
+        return self._coefficients.rates(stages)
+
+    def usual_values(self) -> dict[str, float]:
         return {"gain": 1.0, "offset": 0.0}

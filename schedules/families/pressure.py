@@ -24,5 +24,5 @@ class Pressure(Family):
         floor = min(values["floor"], values["ceiling"])
         return Formula(coefficients=coefficients, floor=floor, ceiling=values["ceiling"]).rates(stages)
 
-    def start(self, stages: Sequence[Stage]) -> dict[str, float]:
+    def usual_values(self) -> dict[str, float]:
         return {**PUBLISHED.coefficients, "floor": PUBLISHED.floor, "ceiling": PUBLISHED.ceiling}

@@ -13,7 +13,7 @@ from dropout_decay.schedules.families.anchors import parse_anchor_decay
 from dropout_decay.schedules.formula import PUBLISHED
 
 STAGES = Protocol().stages
-VARIANTS = [*map(make_family, all_families()), make_family("anchors", monotone=False, rate=(0.1, 0.2))]
+VARIANTS = [*map(make_family, all_families()), make_family("anchors", monotone=True, rate=(0.1, 0.2))]
 
 
 def draw_values(data, family, stages):
@@ -24,22 +24,22 @@ def draw_values(data, family, stages):
 @given(data=st.data(), n_stages=st.integers(1, 5))
 def test_every_point_in_range_gives_valid_rates(family, data, n_stages):
     stages = STAGES[:n_stages]
-    for values in (draw_values(data, family, stages), family.clipped_start(stages)):
-        rates = family.rates(values, stages)
-        assert len(rates) == n_stages
-        assert all(0 <= rate < 1 for rate in rates)
+    rates = family.rates(draw_values(data, family, stages), stages)
+    assert len(rates) == n_stages
+    assert all(0 <= rate < 1 for rate in rates)
 
 
 @pytest.mark.parametrize(
-    "family", [*map(make_family, ("pressure", "anchors", "fitted")), make_family("anchors", monotone=False)], ids=repr
+    "family", [*map(make_family, ("pressure", "anchors", "fitted")), make_family("anchors", monotone=True)], ids=repr
 )
 def test_a_study_starts_from_the_published_formula(family):
-    assert family.rates(family.clipped_start(STAGES), STAGES) == pytest.approx(PUBLISHED.rates(STAGES))
+    first_trial = family.nearest(family.default_start(STAGES), STAGES)
+    assert family.rates(first_trial, STAGES) == pytest.approx(PUBLISHED.rates(STAGES))
 
 
 @given(st.data())
 def test_monotone_anchors_never_rise(data):
-    family = make_family("anchors", rate=(0.05, 0.6))
+    family = make_family("anchors", monotone=True, rate=(0.05, 0.6))
     rates = family.rates(draw_values(data, family, STAGES), STAGES)
     assert rates == sorted(rates, reverse=True)
     assert rates[-1] >= 0.05
