@@ -9,6 +9,7 @@ from typing import Self, SupportsInt
 
 from dropout_decay.schedules.errors import InputError
 from dropout_decay.schedules.files import check_format_version, content_hash, write_text
+from dropout_decay.schedules.fit_summary import FitSummary
 from dropout_decay.schedules.formula import PUBLISHED, Formula
 from dropout_decay.schedules.record import Record
 from dropout_decay.schedules.schedule import Stage
@@ -52,6 +53,7 @@ class FrozenFormula(Record):
     formula: Formula
     input_ranges: dict[str, tuple[float, float]] = {}  # noqa: RUF012
     explained_variance: float | None = None
+    summary: FitSummary | None = None
     versions: dict[str, str] = {}  # noqa: RUF012
     cells: tuple[CellRecord, ...] = ()
     corpora: tuple[CorpusRecord, ...] = ()

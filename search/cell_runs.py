@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from dropout_decay.schedules.schedule import Stage
 
 Floats = NDArray[np.float64]
+# Nats. Runs closer together than this differ largely by noise, and must not outweigh the rest.
+_NEAR_THE_BEST = 0.02
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +20,11 @@ class CellRuns:
     rates: Floats  # [runs, stages]
     seeds: NDArray[np.int64]
     final_losses: Floats
+    corpus: str = ""
+
+    @property
+    def difficulty(self) -> float | None:
+        return self.stages[0].difficulty
 
     @cached_property
     def _of_seed(self) -> NDArray[np.bool_]:
@@ -34,7 +41,7 @@ class CellRuns:
         """Runs count for less the further they are from the best, where the surface matters least."""
         best = np.where(self._of_seed, self.final_losses, np.inf).min(1) @ self._of_seed
         excess = self.final_losses - best
-        return np.asarray(1 / (excess + excess.mean() + 1e-12))
+        return np.asarray(1 / (excess + excess.mean() + _NEAR_THE_BEST))
 
     @cached_property
     def _level_shares(self) -> Floats:

@@ -1,47 +1,98 @@
-"""The formula whose rates have the least final loss on the cells' surfaces."""
+"""The formula whose rates have the least final loss on the cells' surfaces.
 
-from collections.abc import Sequence
+A formula's `parameters` here are an array [versions, its coefficients then its floor and ceiling].
+"""
 
 import numpy as np
-from scipy import optimize
 
-from dropout_decay.schedules.formula import PUBLISHED, Formula, term_values
+from dropout_decay.schedules.formula import PUBLISHED, Form, Formula, term_values
 from dropout_decay.search.cell_runs import Floats
-from dropout_decay.search.surfaces import Surface
+from dropout_decay.search.surfaces import Surfaces
 
 # Early stages barely move the final loss, so loss alone would trade their rates away for a slightly better
-# last stage, and extrapolate badly. Distance from each surface's minimum therefore costs too, at this multiple
+# last stage, and extrapolate badly. Distance from each surface's target therefore costs too, at this multiple
 # of the surfaces' mean curvature.
 RESTRAINT = 1.0
+# Settles, at the published values, what the cells leave open: a clamp that no rate reaches, say.
+_RIDGE = 1e-4
 _FLOOR_BOUNDS = (0.0, 0.1)
 _LOWEST_CEILING = 0.5
+_MOST_STEPS = 40
 
 
-def regress(surfaces: Sequence[Surface], terms: Sequence[str] = tuple(PUBLISHED.coefficients)) -> Formula:
-    values = np.vstack([term_values(terms, surface.cell.stages) for surface in surfaces])
-    ends = np.cumsum([len(surface.cell.stages) for surface in surfaces])[:-1]
-    minima = np.concatenate([surface.best_rates for surface in surfaces])
-    curvature = np.mean([np.abs(np.diag(surface.quadratic)).mean() for surface in surfaces]) + 1e-12
+def clamped_rates(values: Floats, parameters: Floats) -> Floats:
+    """[versions, cells, stages], from the terms' values [cells, stages, terms]."""
+    return _pressures(values, parameters).clip(parameters[:, -2, None, None], parameters[:, -1, None, None])
 
-    def cost(parameters: Floats) -> tuple[float, Floats]:
-        unclamped, (floor, ceiling) = values @ parameters[:-2], parameters[-2:]
-        rates = np.clip(unclamped, floor, ceiling)
-        by_cell = list(zip(surfaces, np.split(rates, ends), strict=True))
-        total = sum(surface(of_cell) for surface, of_cell in by_cell) / curvature
-        slopes = np.concatenate([surface.slope(of_cell) for surface, of_cell in by_cell]) / curvature
-        total += RESTRAINT * np.sum((rates - minima) ** 2)
-        slopes += 2 * RESTRAINT * (rates - minima)
-        below, above = unclamped < floor, unclamped > ceiling
-        return float(total), np.array([*(slopes * ~(below | above)) @ values, slopes @ below, slopes @ above])
 
-    # The clamps leave flat regions, so it starts both from the published formula and from the minima.
-    starts = [[PUBLISHED.coefficients.get(name, 0.0) for name in terms], np.linalg.lstsq(values, minima)[0]]
-    highest_tried = max(surface.cell.rates.max() for surface in surfaces)
-    ceiling_bounds = (_LOWEST_CEILING, max(highest_tried, PUBLISHED.ceiling))
-    bounds = [*[(-np.inf, np.inf)] * len(terms), _FLOOR_BOUNDS, ceiling_bounds]
-    fits = [
-        optimize.minimize(cost, [*start, PUBLISHED.floor, PUBLISHED.ceiling], jac=True, bounds=bounds, tol=1e-12)
-        for start in starts
-    ]
-    *coefficients, floor, ceiling = min(fits, key=lambda fit: fit.fun).x.tolist()
-    return Formula(coefficients=dict(zip(terms, coefficients, strict=True)), floor=floor, ceiling=ceiling)
+def _pressures(values: Floats, parameters: Floats) -> Floats:
+    return np.asarray(np.tensordot(parameters[:, :-2], values, (1, 2)))
+
+
+def rate_slopes(values: Floats, parameters: Floats) -> Floats:
+    """[versions, cells, stages, parameters]: the derivatives of `clamped_rates`."""
+    pressures = _pressures(values, parameters)[..., None]
+    below, above = pressures < parameters[:, -2, None, None, None], pressures > parameters[:, -1, None, None, None]
+    return np.concatenate([values * ~(below | above), below, above], axis=-1)
+
+
+class Regression:
+    """One form, fitted to given surfaces."""
+
+    def __init__(self, form: Form, surfaces: Surfaces) -> None:
+        self.form, self.surfaces = form, surfaces
+        self.values = surfaces.padded([np.array(term_values(form, cell.stages)) for cell in surfaces.cells])
+        coefficients = [PUBLISHED.coefficients.get(name, 0.0) for name in form]
+        self._published = np.array([*coefficients, PUBLISHED.floor, PUBLISHED.ceiling])
+        self._lowest = np.array([*[-np.inf] * len(form), _FLOOR_BOUNDS[0], _LOWEST_CEILING])
+        self._highest = np.array([*[np.inf] * len(form), _FLOOR_BOUNDS[1], surfaces.highest_rate])
+
+        # The clamps leave flat regions, so it starts both from the published formula and from the targets.
+        nearest = np.linalg.lstsq(self.values.reshape(-1, len(form)), surfaces.targets.ravel())[0]
+        starts = np.array([self._published, [*nearest, *self._published[-2:]]])
+        weights = np.ones((len(starts), len(surfaces.cells)))
+        ends = self.solve(surfaces, weights, starts)
+        self.parameters = ends[[np.argmin(self._cost(surfaces, weights, ends))]]
+
+    def formula(self, ramp: float) -> Formula:
+        *coefficients, floor, ceiling = self.parameters[0].tolist()
+        coefficients_by_name = dict(zip(self.form, coefficients, strict=True))
+        return Formula(coefficients=coefficients_by_name, floor=floor, ceiling=ceiling, ramp=ramp)
+
+    def bounded(self, parameters: Floats) -> Floats:
+        return parameters.clip(self._lowest, self._highest)
+
+    def _cost(self, surfaces: Surfaces, weights: Floats, parameters: Floats) -> Floats:
+        rates = clamped_rates(self.values, parameters)
+        distances = (surfaces.is_stage * (rates - surfaces.targets) ** 2).sum(-1)
+        by_cell = surfaces(rates) / self.surfaces.mean_curvature + RESTRAINT * distances
+        return np.asarray((weights * by_cell).sum(-1) + _RIDGE * ((parameters - self._published) ** 2).sum(-1))
+
+    def solve(self, surfaces: Surfaces, weights: Floats, start: Floats) -> Floats:
+        """Gauss-Newton for every version at once, each with its own weights [versions, cells]."""
+        heights, axes = np.linalg.eigh(self.surfaces.quadratic[0] / self.surfaces.mean_curvature)
+        metric = axes * (heights.clip(0) + RESTRAINT)[:, None] @ axes.swapaxes(-1, -2)  # convex, unlike the surfaces
+        parameters = np.broadcast_to(start, (len(weights), start.shape[1]))
+        cost, stride = self._cost(surfaces, weights, parameters), np.ones((len(weights), 1))
+        for _ in range(_MOST_STEPS):
+            step = stride * self._step(surfaces, weights, parameters, metric)
+            if np.abs(step).max() < 1e-5:
+                break
+            tried = self.bounded(parameters + step)
+            tried_cost = self._cost(surfaces, weights, tried)
+            is_better = (tried_cost < cost)[:, None]
+            parameters, cost = np.where(is_better, tried, parameters), np.minimum(cost, tried_cost)
+            stride = np.where(is_better, np.minimum(1, 2 * stride), stride / 4)
+        return parameters
+
+    def _step(self, surfaces: Surfaces, weights: Floats, parameters: Floats, metric: Floats) -> Floats:
+        rates = clamped_rates(self.values, parameters)
+        slopes = rate_slopes(self.values, parameters) * surfaces.is_stage[..., None]
+        pull = surfaces.slope(rates) / self.surfaces.mean_curvature / 2 + RESTRAINT * (rates - surfaces.targets)
+        by_stage = len(weights), surfaces.is_stage.size, -1
+        weighted = (weights[..., None, None] * slopes).reshape(by_stage).swapaxes(1, 2)
+        gradient = (weighted @ pull.reshape(by_stage))[..., 0] + _RIDGE * (parameters - self._published)
+        is_free = np.where(gradient > 0, parameters > self._lowest, parameters < self._highest)
+        hessian = weighted @ (metric @ slopes).reshape(by_stage) * (is_free[:, None] & is_free[..., None])
+        hessian += _RIDGE * np.eye(parameters.shape[1])
+        return np.asarray(-np.linalg.solve(hessian, (gradient * is_free)[..., None])[..., 0])

@@ -1,100 +1,110 @@
-"""Each cell's final loss as a function of its rates: the shared bowl, plus what the cell's own runs add.
-
-The addition is a Bayesian polynomial. How much to trust it is estimated from all cells by marginal
-likelihood, so a cell with few runs keeps the bowl and one with many gets a surface of its own.
-"""
+"""Each cell's final loss as a function of its rates, held in arrays so that many versions are solved at once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import numpy as np
-from scipy import optimize
 
-from dropout_decay.search.bowl import Bowl, fit_bowls
+from dropout_decay.schedules.formula import PUBLISHED
+from dropout_decay.search.bowl import Bowl
 from dropout_decay.search.cell_runs import CellRuns, Floats
 
-_DEGREES = 3
 _CENTRE = 0.25  # a typical rate, about which the powers are taken
+# How far above the highest rate that a stage was given its surface is still believed.
+_REACH = 0.1
+# A nearly flat surface's minimum jumps about with the noise. Targets are held near the shared bowl's bottom,
+# by this multiple of the mean curvature.
+_TARGET_PULL = 0.3
+_DESCENT_STEPS = 100
+
+
+def powers(rates: Floats) -> tuple[Floats, Floats, Floats]:
+    """A surface's columns for each run: the rates less `_CENTRE`, all products of two, and their cubes."""
+    x = rates - _CENTRE
+    first, second = np.triu_indices(x.shape[1])
+    return x, x[:, first] * x[:, second], x**3
+
+
+def as_polynomial(bowl: Bowl) -> Floats:
+    """The coefficients of `powers` that give `bowl`, up to a constant."""
+    products = (2 * bowl.curvature - np.diag(np.diag(bowl.curvature)))[np.triu_indices(len(bowl.bottom))]
+    return np.concatenate([2 * bowl.curvature @ (_CENTRE - bowl.bottom), products, np.zeros_like(bowl.bottom)])
 
 
 @dataclass(frozen=True, eq=False)
-class Surface:
-    """A polynomial in rates less `_CENTRE`, with all products of two rates, and their cubes."""
+class Surfaces:
+    """Arrays are [versions, cells, stages], with zeros after the last stage of a shorter cell."""
 
-    cell: CellRuns
+    cells: Sequence[CellRuns]
     linear: Floats
-    quadratic: Floats
+    quadratic: Floats  # [versions, cells, stages, stages]
     cubic: Floats
+    bottoms: Floats
+    """Of the shared bowl."""
+
+    @classmethod
+    def of(cls, cells: Sequence[CellRuns], polynomials: Sequence[Floats], bottoms: Sequence[Floats]) -> Self:
+        """From each cell's [versions, coefficients of `powers`] and [versions, stages]."""
+        shape = len(bottoms[0]), len(cells), max(len(cell.stages) for cell in cells)
+        linear, cubic, padded_bottoms = np.zeros((3, *shape))
+        upper = np.zeros((*shape, shape[-1]))
+        for index, (polynomial, bottom) in enumerate(zip(polynomials, bottoms, strict=True)):
+            n = bottom.shape[1]
+            linear[:, index, :n], products, cubic[:, index, :n] = np.split(polynomial, [n, -n], axis=1)
+            upper[:, index, *np.triu_indices(n)] = products
+            padded_bottoms[:, index, :n] = bottom
+        return cls(cells, linear, (upper + upper.swapaxes(-1, -2)) / 2, cubic, padded_bottoms)
 
     def __call__(self, rates: Floats) -> Floats:
-        """The final loss, up to a constant."""
+        """[versions, cells]: the final loss, up to a constant for each."""
         x = rates - _CENTRE
-        return np.asarray((x * (self.linear + x @ self.quadratic + x**2 * self.cubic)).sum(-1))
+        return np.asarray((x * (self.linear + self._bend(x) + x**2 * self.cubic)).sum(-1))
 
     def slope(self, rates: Floats) -> Floats:
         x = rates - _CENTRE
-        return np.asarray(self.linear + 2 * x @ self.quadratic + 3 * x**2 * self.cubic)
+        return np.asarray(self.linear + 2 * self._bend(x) + 3 * x**2 * self.cubic)
+
+    def _bend(self, x: Floats) -> Floats:
+        return np.asarray(np.einsum("...ij,...j->...i", self.quadratic, x))
+
+    def padded(self, by_cell: Sequence[Floats]) -> Floats:
+        """One array from each cell's [stages, ...]."""
+        padded = np.zeros((*self.linear.shape[1:], *by_cell[0].shape[1:]))
+        for row, values in zip(padded, by_cell, strict=True):
+            row[: len(values)] = values
+        return padded
+
+    @cached_property
+    def is_stage(self) -> Floats:
+        """[cells, stages]: 0 where there is only padding."""
+        return self.padded([np.ones(len(cell.stages)) for cell in self.cells])
+
+    @cached_property
+    def highest_rate(self) -> float:
+        return max(PUBLISHED.ceiling, *(float(cell.rates.max()) for cell in self.cells))
+
+    @cached_property
+    def mean_curvature(self) -> float:
+        diagonals = np.abs(np.diagonal(self.quadratic, axis1=-2, axis2=-1)).mean(0)
+        return float(diagonals.sum() / self.is_stage.sum()) + 1e-12
+
+    @cached_property
+    def targets(self) -> Floats:
+        """Rates near each surface's minimum that change little with the noise."""
+        return self._descend(self.bottoms, _TARGET_PULL * self.mean_curvature)
 
     @cached_property
     def best_rates(self) -> Floats:
-        """The minimum nearest the best run, no higher than the rates that were tried."""
-        start = self.cell.rates[np.argmin(self(self.cell.rates))]
-        bounds = [(0.0, highest) for highest in self.cell.rates.max(0)]
-        return np.asarray(optimize.minimize(self, start, jac=self.slope, bounds=bounds, tol=1e-13).x)
+        """The minimum nearest the targets."""
+        return self._descend(self.targets, 0.0)
 
-
-@dataclass(frozen=True)
-class Surfaces:
-    each: list[Surface]
-    explained_variance: float
-    """Of the weighted differences between runs, after allowing for what was fitted."""
-
-
-def _powers(cell: CellRuns) -> tuple[Floats, Floats]:
-    """The polynomial's columns for each run, and the degree of each column."""
-    x = cell.rates - _CENTRE
-    first, second = np.triu_indices(x.shape[1])
-    blocks = x, x[:, first] * x[:, second], x**3
-    return np.hstack(blocks), np.concatenate([np.full(block.shape[1], i) for i, block in enumerate(blocks)])
-
-
-class _Correction:
-    """One cell's ridge regression of what its bowl leaves."""
-
-    def __init__(self, cell: CellRuns, bowl: Bowl) -> None:
-        self.cell, self.bowl = cell, bowl
-        powers, self.degrees = _powers(cell)
-        # Scaled so that cells of every depth can share one set of ridge strengths.
-        self.scale = 1 / float(np.median(cell.weights))
-        columns, left = cell.contrasts(powers) * self.scale, cell.contrasts(cell.final_losses - bowl(cell.rates))
-        self.gram, self.moments, self.total = columns.T @ columns, columns.T @ left, float(left @ left)
-
-    def solve(self, log_ridges: Floats) -> tuple[Floats, float, float]:
-        """The coefficients, the penalised sum of squares, and the logarithm of the Occam factor."""
-        precision = self.gram + np.diag(np.exp(log_ridges[self.degrees.astype(int)]))
-        coefficients = np.linalg.solve(precision, self.moments)
-        occam = np.linalg.slogdet(precision)[1] - log_ridges[self.degrees.astype(int)].sum()
-        return coefficients * self.scale, self.total - self.moments @ coefficients, occam
-
-    def surface(self, log_ridges: Floats) -> Surface:
-        coefficients = self.solve(log_ridges)[0]
-        linear, products, cubic = (coefficients[self.degrees == degree] for degree in range(_DEGREES))
-        upper = np.zeros_like(self.bowl.curvature)
-        upper[np.triu_indices(len(linear))] = products
-        linear = linear + 2 * self.bowl.curvature @ (_CENTRE - self.bowl.bottom)
-        return Surface(self.cell, linear, self.bowl.curvature + (upper + upper.T) / 2, cubic)
-
-
-def fit_surfaces(cells: Sequence[CellRuns]) -> Surfaces:
-    corrections = [_Correction(cell, bowl) for cell, bowl in zip(cells, fit_bowls(cells), strict=True)]
-    n_contrasts = sum(cell.n_contrasts for cell in cells)
-
-    def deviance(log_ridges: Floats) -> float:
-        _, squares, occams = zip(*(correction.solve(log_ridges) for correction in corrections), strict=True)
-        return float(n_contrasts * np.log(max(sum(squares), 1e-14)) + sum(occams))
-
-    log_ridges = optimize.minimize(deviance, np.full(_DEGREES, -2.0), bounds=[(-16, 8)] * _DEGREES, tol=1e-5).x
-    left = sum(correction.solve(log_ridges)[1] for correction in corrections)
-    total = sum(np.sum(cell.contrasts(cell.final_losses) ** 2) for cell in cells)
-    return Surfaces([correction.surface(log_ridges) for correction in corrections], float(1 - left / total))
+    def _descend(self, start: Floats, pull: float) -> Floats:
+        highest = self.padded([np.minimum(cell.rates.max(0) + _REACH, self.highest_rate) for cell in self.cells])
+        # No less than the curvature anywhere in range, so that every step goes downhill.
+        stiffness = 2 * (np.abs(self.quadratic).sum(-1) + pull) + 3 * np.abs(self.cubic) + 1e-12
+        rates = start = start.clip(0, highest)
+        for _ in range(_DESCENT_STEPS):
+            rates = (rates - (self.slope(rates) + 2 * pull * (rates - start)) / stiffness).clip(0, highest)
+        return rates

@@ -17,7 +17,9 @@ from dropout_decay.search.results import FORMAT_VERSION
 
 REQUIRED = ("cell", "run", "seed", "stage", "params", "unique_tokens", "sampled_tokens", "dropout", "val_loss")
 _COUNTS = ("stage", "params", "unique_tokens", "sampled_tokens")
-_FRACTIONS = ("dropout", "val_loss")
+_FRACTIONS = ("dropout", "val_loss", "difficulty", "ramp")
+_OPTIONAL_NUMBERS = ("difficulty", "ramp", "varies_other_knobs")
+_TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _NO_VALUE = {"", "nan", "na", "n/a", "#n/a", "null", "none", "-"}
 _GROUPED = re.compile(r"\d{1,3}([,.' \u00a0\u202f])\d{3}(?:\1\d{3})*")
 
@@ -61,20 +63,25 @@ def _read_parquet(path: Path) -> pd.DataFrame:
     return frame.set_axis([f"row {number}" for number in range(1, len(frame) + 1)])
 
 
+def _texts(column: "pd.Series[str]") -> "pd.Series[str]":
+    return column.astype("string").fillna("")
+
+
 def _numbers(path: Path, column: "pd.Series[str]") -> "pd.Series[float]":
     if pd.api.types.is_numeric_dtype(column):
         return column.astype(float)
-    parsed = {}
-    for text in (texts := column.fillna("").map(str)).unique():
+    parsed, words = {}, _TRUTHS if column.name == "varies_other_knobs" else {}
+    for text in (texts := _texts(column)).unique():
         try:
-            parsed[text] = _number(text, is_whole=column.name not in _FRACTIONS)
+            word = text.lower()
+            parsed[text] = words[word] if word in words else _number(text, is_whole=column.name not in _FRACTIONS)
         except ValueError:
             raise InputError(f"{path}, {(texts == text).idxmax()}: {column.name} is {text!r}, not a number.") from None
     return texts.map(parsed).astype(float)
 
 
 def read_results(path: Path, encoding: str = "utf-8-sig") -> pd.DataFrame:
-    """The table with its required columns checked. A loss that is missing or not finite is NaN or infinite."""
+    """The table with its columns checked. A loss that is missing or not finite is NaN or infinite."""
     frame = _read_parquet(path) if format_suffix(path) in (".parquet", ".pq") else _read_delimited(path, encoding)
     frame = frame.rename(columns=_column_name)
     if not set(REQUIRED) <= set(frame.columns):
@@ -83,20 +90,24 @@ def read_results(path: Path, encoding: str = "utf-8-sig") -> pd.DataFrame:
         raise InputError(f"{path} has two columns called {name}. Remove one.")
     frame = frame.loc[:, ~frame.columns.duplicated()]
     # A spreadsheet's totals and footnotes belong to no run.
-    is_blank = frame[["cell", "run", "seed"]].fillna("").map(str).eq("")
-    frame = frame[~(frame["cell"].map(str).str.fullmatch(r"(?i)(grand )?totals?:?") | is_blank.all(axis=1))].copy()
+    is_blank = frame[["cell", "run", "seed"]].apply(_texts).eq("")
+    frame = frame[~(_texts(frame["cell"]).str.fullmatch(r"(?i)(grand )?totals?:?") | is_blank.all(axis=1))].copy()
 
     if "format_version" in frame:
         for version in _numbers(path, frame["format_version"]).dropna().unique():
             check_format_version(path, int(version), FORMAT_VERSION)
-    for name in ("seed", *_COUNTS, *_FRACTIONS):
+    frame = frame.assign(**{name: math.nan for name in _OPTIONAL_NUMBERS if name not in frame})
+    for name in dict.fromkeys(("seed", *_COUNTS, *_FRACTIONS, *_OPTIONAL_NUMBERS)):
         frame[name] = _numbers(path, frame[name])
     rules = {
-        **{name: (frame[name].fillna("").map(str) != "", "given") for name in ("cell", "run")},
+        **{name: (_texts(frame[name]) != "", "given") for name in ("cell", "run")},
         "seed": (frame["seed"] % 1 == 0, "a whole number"),
         **{name: ((frame[name] >= 1) & (frame[name] % 1 == 0), "a whole number from 1") for name in _COUNTS},
         "dropout": (frame["dropout"].between(0, 1, inclusive="left"), "at least 0 and below 1"),
         "val_loss": (frame["val_loss"] != -math.inf, "a loss"),
+        "difficulty": (frame["difficulty"].abs() != math.inf, "finite"),
+        "ramp": (frame["ramp"].fillna(0).between(-1, 1), "from -1 to 1"),
+        "varies_other_knobs": (frame["varies_other_knobs"].fillna(0).isin([0, 1]), "True or False"),
     }
     for name, (is_valid, rule) in rules.items():
         if not is_valid.all():

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from dropout_decay.data.corpus import Corpus
 from dropout_decay.schedules.errors import InputError
-from dropout_decay.schedules.formula import Formula
+from dropout_decay.schedules.fit_summary import FitSummary
+from dropout_decay.schedules.formula import Formula, check_form
 from dropout_decay.search.evidence import gather
 from dropout_decay.search.fitting import fit_formula
 
@@ -16,6 +17,7 @@ class FitReport:
     formula: Path
     fitted: Formula
     explained_variance: float | None
+    summary: FitSummary | None
     n_cells: int
     n_runs: int
     notes: list[str]
@@ -28,15 +30,19 @@ def fit_and_freeze(
     only: Collection[str] | None = None,
     forms: Sequence[Sequence[str]] | None = None,
 ) -> FitReport:
+    """`forms` are the candidates, each a list of terms; None means the built-in ones."""
     if not sources:
         raise InputError("Give at least one output folder or results table to fit on.")
     if out.is_dir() or out.suffix.lower() != ".json":
         raise InputError(f"--out must name a .json file, not {out}.")
+    if forms is not None and not forms:
+        raise InputError("Give at least one form to choose from, or leave the forms out for the built-in ones.")
+    candidates = None if forms is None else [check_form(names) for names in forms]
     evidence = gather(sources, Corpus((), encoding).encoding, only)
-    frozen = fit_formula(evidence)
+    frozen, notes = fit_formula(evidence, candidates)
     try:
         frozen.save(out)
     except OSError as error:
         raise InputError(f"Cannot write {out} ({error.strerror}). Choose another --out.") from error
     n_runs = sum(cell.n_runs for cell in frozen.cells)
-    return FitReport(out, frozen.formula, frozen.explained_variance, len(frozen.cells), n_runs, evidence.notes)
+    return FitReport(out, frozen.formula, frozen.explained_variance, frozen.summary, len(frozen.cells), n_runs, notes)
