@@ -17,13 +17,14 @@ from dropout_decay.studies.overrides import Command, StudySource, resolve
 from dropout_decay.studies.rates import ScheduleReport, rates_for
 
 if TYPE_CHECKING:
-    from dropout_decay.studies.calibration import CalibrationReport, SearchReport
+    from dropout_decay.studies.calibration import CalibrationReport
     from dropout_decay.studies.doctor import Diagnosis
     from dropout_decay.studies.dry_run import Estimate
     from dropout_decay.studies.experiment import RunReport
     from dropout_decay.studies.freezing import FitReport
     from dropout_decay.studies.holdout import HoldoutReport
     from dropout_decay.studies.preparation import PrepareReport
+    from dropout_decay.studies.searching import SearchReport
     from dropout_decay.studies.status import Status
 
 
@@ -38,17 +39,25 @@ def calibrate(study: StudySource, **settings: Any) -> CalibrationReport:
 def run_search(study: StudySource, **settings: Any) -> SearchReport:
     """The `search` command: the Optuna studies alone. (`dropout_decay.search` is a package.)"""
     resolved = resolve("search", study, **settings)
-    from dropout_decay.studies.calibration import search_cells
+    from dropout_decay.studies.searching import search_cells
 
     return search_cells(*resolved)
 
 
-def fit(sources: Sequence[str | Path] | str | Path, out: str | Path, *, encoding: str = "utf-8-sig") -> FitReport:
+def fit(
+    sources: Sequence[str | Path] | str | Path,
+    out: str | Path,
+    *,
+    encoding: str = "utf-8-sig",
+    forms: Sequence[Sequence[str]] | None = None,
+) -> FitReport:
     """Regress a formula on output folders or results tables, and freeze it at `out`."""
     from dropout_decay.studies.freezing import fit_and_freeze
 
     listed = [sources] if isinstance(sources, str | Path) else sources
-    return fit_and_freeze([Path(source).expanduser() for source in listed], Path(out).expanduser(), encoding)
+    return fit_and_freeze(
+        [Path(source).expanduser() for source in listed], Path(out).expanduser(), encoding, forms=forms
+    )
 
 
 def holdout(formula: str | Path, study: StudySource | None = None, **settings: Any) -> HoldoutReport:
@@ -85,7 +94,7 @@ def dry_run(
 
 def schedule(formula: str | Path, study: StudySource | None = None, **settings: Any) -> ScheduleReport:
     """A formula's rates for a protocol. Nothing is trained, and torch is not imported."""
-    return rates_for(load_formula(formula), resolve("run", study, **settings).study)
+    return rates_for(load_formula(formula), *resolve("run", study, **settings))
 
 
 def prepare(study: StudySource | None = None, *, allow_short_corpus: bool = False, **settings: Any) -> PrepareReport:

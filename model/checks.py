@@ -14,6 +14,7 @@ from dropout_decay.model.kernels.plain import PlainKernels
 from dropout_decay.model.protocol import Protocol
 from dropout_decay.model.randomness import dropout_keys
 from dropout_decay.model.stack import Stack
+from dropout_decay.schedules.schedule import SITES
 
 # Sizes that are not powers of two. The block is no longer than a head, so that a mask can be read back.
 PROTOCOL = Protocol(model="2x2x80", batch_size=4, block_size=40, vocab_size=331, stage_steps=8, lr=1e-3)
@@ -95,7 +96,7 @@ def dropped_elements(engine: Engine, rates: tuple[float, ...], step: int, site_n
     kernels, shape, members = engine.build_kernels(PROTOCOL), PROTOCOL.shape, len(rates)
     keys = dropout_keys(range(members), range(step, step + 1))[0]
     on_device = (torch.as_tensor(values).to(engine.device) for values in (rates, keys.view(np.int64)))
-    site = Site(Dropout(next(on_device), next(on_device), keys), site_number)
+    site = Site(Dropout(next(on_device).expand(len(SITES), -1), next(on_device), keys), site_number)
 
     stream = torch.zeros(members, PROTOCOL.tokens_per_step, shape.width, device=engine.device)
     kernels.add_norm(stream, torch.ones_like(stream, dtype=engine.dtype), site)

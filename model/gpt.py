@@ -1,8 +1,7 @@
 """The GPT, forward and backward, for every member of a stack at once.
 
 The backward pass is written out rather than left to autograd, so that it can reuse buffers and call
-fused kernels with no compiler. Dropout site 0 is the embedding; each layer then has three: its
-attention weights and its two residual branches.
+fused kernels with no compiler.
 """
 
 from typing import NamedTuple
@@ -10,10 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dropout_decay.model.kernels.interface import Dropout, Kernels, Normed, Saved, Site
+from dropout_decay.model.kernels.interface import SITES_PER_LAYER, Dropout, Kernels, Normed, Saved, Site
 from dropout_decay.model.weights import Weights
-
-SITES_PER_LAYER = 3
 
 
 class _LayerTape(NamedTuple):

@@ -1,7 +1,8 @@
 """Runs of one shape, trained together as one batched model."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,11 @@ from dropout_decay.model.kernels.interface import ADAM_BETAS, NOISE_LEVELS, Drop
 from dropout_decay.model.protocol import Protocol
 from dropout_decay.model.randomness import batch_starts, dropout_keys
 from dropout_decay.model.weights import Weights, initial_weights
+from dropout_decay.schedules.schedule import SITES
 
 # Batches, keys and knobs go to the device for this many steps at a time, so that a step copies nothing.
 PLANNED_STEPS = 4096
+State = dict[str, Tensor]
 
 
 class Stack:
@@ -41,7 +44,7 @@ class Stack:
         planned = min(PLANNED_STEPS, protocol.stage_steps)
         self._starts = torch.zeros(planned, members, protocol.batch_size, dtype=torch.int64, device=device)
         self._keys = torch.zeros(planned, members, dtype=torch.int64, device=device)
-        self._knobs = torch.zeros(planned, 4, members, device=device)
+        self._knobs = torch.zeros(planned, len(SITES) + 3, members, device=device)
         self._cursor = torch.zeros(1, dtype=torch.int64, device=device)
         self._eval_starts = torch.zeros(protocol.batch_size, dtype=torch.int64, device=device)
         self._eval_total = torch.zeros(members, device=device)
@@ -55,11 +58,15 @@ class Stack:
     ) -> Iterator[int]:
         """Train on the first `cap` tokens, yielding the number of steps done after each one.
 
-        Each knob broadcasts to [n_steps, members].
+        `dropout` broadcasts to [kinds of site, n_steps, members], and the other knobs to [n_steps, members].
         """
-        knobs = [np.broadcast_to(knob, (n_steps, len(self.seeds))) for knob in (dropout, lr, weight_decay)]
+        shape = n_steps, len(self.seeds)
+        knobs = (
+            np.broadcast_to(dropout, (len(SITES), *shape)),
+            *(np.broadcast_to(of, shape) for of in (lr, weight_decay)),
+        )
         for first in range(0, n_steps, len(self._starts)):
-            rates, lrs, decays = (knob[first : first + len(self._starts)] for knob in knobs)
+            rates, lrs, decays = (knob[..., first : first + len(self._starts), :] for knob in knobs)
             for keys in self._plan(cap, rates, lrs, decays):
                 self._host_keys = keys
                 self._call_step(self._step)
@@ -78,7 +85,7 @@ class Stack:
         groups = {"weight": self.master, "mean": self.means, "square": self.squares}
         return {f"{group}.{name}": kind for group, kinds in groups.items() for name, kind in kinds._asdict().items()}
 
-    def export(self, member: int) -> dict[str, Tensor]:
+    def export(self, member: int) -> State:
         """A copy of one member's weights and moments, on the CPU and without the head's padding."""
         vocab = self.protocol.vocab_size
         return {
@@ -86,7 +93,7 @@ class Stack:
             for name, kind in self._state().items()
         }
 
-    def restore(self, members: Sequence[Mapping[str, Tensor]], steps_done: int) -> None:
+    def restore(self, members: Sequence[State], steps_done: int) -> None:
         """Go on from each member's exported state."""
         for name, kind in self._state().items():
             saved = torch.stack([member[name].to(kind.device) for member in members], 1)
@@ -96,10 +103,10 @@ class Stack:
         self.steps_done = steps_done
 
     def _plan(self, cap: int, rates: NDArray[Any], lrs: NDArray[Any], decays: NDArray[Any]) -> NDArray[np.uint64]:
-        steps = range(self.steps_done, self.steps_done + len(rates))
+        steps = range(self.steps_done, self.steps_done + len(lrs))
         counts = np.array(steps)[:, None] + 1
         knobs = np.broadcast_arrays(
-            np.minimum(np.round(rates * NOISE_LEVELS), NOISE_LEVELS - 1) / NOISE_LEVELS,
+            *np.minimum(np.round(rates * NOISE_LEVELS), NOISE_LEVELS - 1) / NOISE_LEVELS,
             1 - lrs * decays,
             lrs / (1 - ADAM_BETAS[0] ** counts),
             np.sqrt(1 - ADAM_BETAS[1] ** counts),
@@ -125,10 +132,10 @@ class Stack:
             table.index_select(0, self._cursor)[0] for table in (self._starts, self._keys, self._knobs)
         )
         self._cursor.add_(1)
-        rates, *adamw_factors = knobs
+        rates, adamw_factors = knobs[: len(SITES)], knobs[len(SITES) :]
         dropout = Dropout(rates, keys, self._host_keys)
         gpt.write_gradients(self.kernels, self.working, self._windows(starts), dropout, self.grads)
-        squared_norm = torch.stack([self.kernels.squared_norms(grad) for grad in self.grads]).sum(0)
+        squared_norm = reduce(torch.add, map(self.kernels.squared_norms, self.grads))
         clip = ((self.protocol.grad_clip or math.inf) / (squared_norm.sqrt() + 1e-6)).clamp(max=1)
         update = Update(clip, *adamw_factors)
         for kind in zip(self.master, self.working, self.means, self.squares, self.grads, strict=True):

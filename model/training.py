@@ -4,6 +4,8 @@ import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,10 +15,11 @@ from dropout_decay.data.splitting import Splits
 from dropout_decay.model import memory
 from dropout_decay.model.engine import Engine
 from dropout_decay.model.evaluation import claim_half, selection_half, spread_windows
+from dropout_decay.model.knobs import stage_knobs
 from dropout_decay.model.layout import Capacity, lay_out, measure_capacity, run_in_lanes
 from dropout_decay.model.protocol import Protocol
 from dropout_decay.model.run import Losses, Run, TracePoint
-from dropout_decay.model.stack import Stack
+from dropout_decay.model.stack import Stack, State
 from dropout_decay.schedules.errors import InputError
 
 Advance = Callable[[int], None]
@@ -33,53 +36,79 @@ def load_tokens(protocol: Protocol, splits: Splits, engine: Engine) -> Tensor:
     return torch.from_numpy(np.concatenate([prefix, splits.val], dtype=np.int32)).to(engine.device)
 
 
-def train_stack(
-    protocol: Protocol, tokens: Tensor, runs: Sequence[Run], engine: Engine, advance: Advance = lambda _: None
-) -> list[Losses]:
-    """Train `runs` together. `advance` is told of each step, with the number of runs that took it."""
+class Checkpoints:
+    """Where runs find the state that they go on from, and leave their stages. This one keeps nothing."""
+
+    def state_before(self, run: Run, stage: int) -> State:
+        raise LookupError(f"there is no checkpoint of {run.schedule.name} before stage {stage + 1}")
+
+    def stage_done(self, run: Run, stage: int, losses: Losses, export: Callable[[], State]) -> None:
+        """Called from the thread that trains, after each stage."""
+
+
+def _train_stage(stack: Stack, runs: Sequence[Run], stage: int, advance: Advance) -> list[Losses]:
+    protocol = stack.protocol
+    cap, val_offset = protocol.stream_token_caps[stage], protocol.stream_token_caps[-1]
 
     def windows(region: range, n_batches: int, offset: int = 0) -> Tensor:
-        return torch.from_numpy(spread_windows(protocol, region, n_batches) + offset).to(tokens.device)
+        return torch.from_numpy(spread_windows(protocol, region, n_batches) + offset).to(stack.tokens.device)
 
-    def read(losses: list[Tensor]) -> list[list[float]]:
-        return torch.stack(losses, 1).nan_to_num(math.inf, math.inf).tolist() if losses else [[]] * len(runs)
+    def loss_on(starts: Tensor) -> Tensor:
+        if not len(starts):
+            return torch.full((len(runs),), math.nan, device=stack.tokens.device)
+        return stack.evaluate(starts).nan_to_num(math.inf, math.inf)
 
-    stack = Stack(protocol, [run.seed for run in runs], tokens, engine)
-    val_offset = protocol.stream_token_caps[-1]
-    val_windows = windows(selection_half(protocol), protocol.eval_batches, val_offset)
-    trace_val_windows = windows(selection_half(protocol), protocol.trace_eval_batches, val_offset)
-    val, train, trace_steps, trace_val, trace_train = [], [], [], [], []
-    for stage, cap in enumerate(protocol.stream_token_caps):
-        trace_train_windows = windows(range(cap), protocol.trace_eval_batches)
-        rates = [run.schedule.dropout[stage] for run in runs]
-        for step in stack.train(protocol.stage_steps, cap, rates, protocol.lr, protocol.weight_decay):
-            if protocol.traces(step):
-                trace_steps.append(step)
-                trace_val.append(stack.evaluate(trace_val_windows))
-                trace_train.append(stack.evaluate(trace_train_windows))
-            advance(len(runs))
-        val.append(stack.evaluate(val_windows))
-        if protocol.train_eval_batches:
-            train.append(stack.evaluate(windows(range(cap), protocol.train_eval_batches)))
-    claim = stack.evaluate(windows(claim_half(protocol), protocol.eval_batches, val_offset))
+    n_traced, is_last = protocol.trace_eval_batches, stage + 1 == protocol.n_stages
+    at_trace_points = windows(selection_half(protocol), n_traced, val_offset), windows(range(cap), n_traced)
+    at_end = (
+        windows(selection_half(protocol), protocol.eval_batches, val_offset),
+        windows(range(cap), protocol.train_eval_batches),
+        windows(claim_half(protocol), protocol.eval_batches if is_last else 0, val_offset),
+    )
+    by_member = (stage_knobs(run.schedule, protocol, stage) for run in runs)
+    knobs = [np.stack(knob, -1) for knob in zip(*by_member, strict=True)]
+    trace_steps: list[int] = []
+    traced: list[Tensor] = []
+    for step in stack.train(protocol.stage_steps, cap, *knobs):
+        if protocol.traces(step):
+            trace_steps.append(step)
+            traced += map(loss_on, at_trace_points)
+        advance(len(runs))
     return [
-        Losses(
-            val=tuple(by_stage),
-            train=tuple(on_prefix or [math.nan] * protocol.n_stages),
-            claim=claimed,
-            trace=tuple(map(TracePoint, trace_steps, *traced)),
-        )
-        for by_stage, on_prefix, (claimed,), *traced in zip(
-            *map(read, (val, train, [claim], trace_val, trace_train)), strict=True
-        )
+        Losses((val,), (train,), claim, tuple(map(TracePoint, trace_steps, trace[::2], trace[1::2])))
+        for val, train, claim, *trace in torch.stack([*map(loss_on, at_end), *traced], 1).tolist()
     ]
 
 
-def _train_or_split(
-    protocol: Protocol, tokens: Tensor, runs: Sequence[Run], engine: Engine, advance: Advance
-) -> list[Losses]:
+@dataclass(frozen=True)
+class Course:
+    """What the runs of one request have in common."""
+
+    protocol: Protocol
+    tokens: Tensor
+    engine: Engine
+    stages: range
+    checkpoints: Checkpoints
+
+
+def train_stack(course: Course, runs: Sequence[Run], advance: Advance = lambda _: None) -> list[Losses]:
+    """Train `runs` together. `advance` is told of each step, with the number of runs that took it."""
+    stack = Stack(course.protocol, [run.seed for run in runs], course.tokens, course.engine)
+    if first := course.stages.start:
+        states = [course.checkpoints.state_before(run, first) for run in runs]
+        stack.restore(states, first * course.protocol.stage_steps)
+    by_stage = []
+    for stage in course.stages:
+        by_stage.append(_train_stage(stack, runs, stage, advance))
+        for member, (run, losses) in enumerate(zip(runs, by_stage[-1], strict=True)):
+            course.checkpoints.stage_done(run, stage, losses, partial(stack.export, member))
+    return [Losses.join(parts) for parts in zip(*by_stage, strict=True)]
+
+
+def _train_or_split(course: Course, runs: Sequence[Run], advance: Advance) -> list[Losses]:
+    protocol, engine = course.protocol, course.engine
     try:
-        return train_stack(protocol, tokens, runs, engine, advance)
+        return train_stack(course, runs, advance)
     except (RuntimeError, MemoryError) as error:
         if not memory.is_out_of_memory(error):
             raise
@@ -90,7 +119,7 @@ def _train_or_split(
             "or use a smaller model, --batch-size or --block-size."
         )
     halves = runs[: len(runs) // 2], runs[len(runs) // 2 :]
-    return [losses for half in halves for losses in _train_or_split(protocol, tokens, half, engine, advance)]
+    return [losses for half in halves for losses in _train_or_split(course, half, advance)]
 
 
 def train_runs(
@@ -100,13 +129,16 @@ def train_runs(
     engine: Engine,
     capacity: Capacity | None = None,
     advance: Advance = lambda _: None,
+    stages: range | None = None,
+    checkpoints: Checkpoints | None = None,
 ) -> Iterator[dict[Run, Losses]]:
-    """Train any number of runs, yielding each stack's losses as it ends."""
+    """Train any number of runs, by default through every stage, yielding each stack's losses as it ends."""
     for run in runs:
         run.schedule.check_stages(protocol.n_stages)
     if not runs:
         return
     tokens = load_tokens(protocol, splits, engine)
+    course = Course(protocol, tokens, engine, stages or range(protocol.n_stages), checkpoints or Checkpoints())
     layout = lay_out(protocol, len(runs), capacity or measure_capacity(protocol, engine))
     # Stack-mates that share a seed share their initial draw and their noise.
     by_seed = sorted(runs, key=lambda run: run.seed)
@@ -117,7 +149,7 @@ def train_runs(
                 raise CancelledError
             advance(n_runs)
 
-        losses = _train_or_split(protocol, tokens, members, engine, advance_or_stop)
+        losses = _train_or_split(course, members, advance_or_stop)
         memory.release(engine)
         return losses
 

@@ -1,6 +1,6 @@
 """A protocol on a corpus."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -12,6 +12,7 @@ from dropout_decay.data.corpus import Corpus
 from dropout_decay.model.evaluation import claim_half, selection_half, spread_windows
 from dropout_decay.model.protocol import Protocol
 from dropout_decay.schedules.files import content_hash
+from dropout_decay.schedules.schedule import Stage
 
 
 def cell_name(corpus_name: str, protocol: Protocol) -> str:
@@ -41,6 +42,10 @@ class Cell:
     def key(self) -> str:
         """Equal for cells that train alike, whatever their names."""
         return content_hash([self.corpus.fingerprint, self.protocol.fingerprint])
+
+    @cached_property
+    def stages(self) -> tuple[Stage, ...]:
+        return tuple(replace(stage, difficulty=self.corpus.difficulty) for stage in self.protocol.stages)
 
     def bits_per_byte_per_nat(self, *, claim: bool = False) -> float:
         """The factor that turns a validation loss into bits per byte of text, which compare across tokenizers."""

@@ -4,11 +4,10 @@ import json
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from dropout_decay.model.run import Losses, Run, TracePoint
+from dropout_decay.model.run import Losses, Run
 from dropout_decay.schedules.errors import InputError
 from dropout_decay.schedules.files import check_format_version
 from dropout_decay.schedules.schedule import Schedule
@@ -18,15 +17,16 @@ FORMAT_VERSION = 1
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE facts (kind TEXT, key TEXT, value TEXT NOT NULL, PRIMARY KEY (kind, key));
-CREATE TABLE runs (cell TEXT, dropout TEXT, seed INTEGER, losses TEXT NOT NULL, PRIMARY KEY (cell, dropout, seed));
-CREATE TABLE labels (cell TEXT, dropout TEXT, seed INTEGER, role TEXT, name TEXT,
-                     UNIQUE (cell, dropout, seed, role, name));
+CREATE TABLE runs (cell TEXT, schedule TEXT, seed INTEGER, losses TEXT NOT NULL, PRIMARY KEY (cell, schedule, seed));
+CREATE TABLE labels (cell TEXT, schedule TEXT, seed INTEGER, role TEXT, name TEXT,
+                     UNIQUE (cell, schedule, seed, role, name));
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
 
-# What a run was for. A holdout's "selection" runs choose the static rate, and its "claim" runs test the formula.
-Role = Literal["run", "search", "selection", "claim"]
+# What a run was for. A search's leaders are run again to "confirm" them, and a joint search has a static
+# "control". A holdout's "selection" runs choose the static rate. "claim" runs test what was chosen.
+Role = Literal["run", "search", "confirm", "control", "selection", "claim"]
 
 
 class Entry(NamedTuple):
@@ -36,18 +36,12 @@ class Entry(NamedTuple):
     losses: Losses
 
 
-def _decode(text: str) -> Losses:
-    stored = json.loads(text)
-    trace = tuple(TracePoint(*point) for point in stored["trace"])
-    return Losses(tuple(stored["val"]), tuple(stored["train"]), stored["claim"], trace)
-
-
 def _identity(cell_key: str, run: Run) -> tuple[str, str, int]:
-    return cell_key, json.dumps(run.schedule.dropout), run.seed
+    return cell_key, json.dumps(run.schedule.definition()), run.seed
 
 
 class Ledger:
-    """Runs with equal rates and seed are one run, under as many labels as they were asked for by."""
+    """Runs with equal knobs and seed are one run, under as many labels as they were asked for by."""
 
     def __init__(self, folder: Path, *, create: bool = False) -> None:
         self.path = folder / FILE_NAME
@@ -92,9 +86,13 @@ class Ledger:
             database.executemany("INSERT OR IGNORE INTO facts VALUES (?, ?, ?)", rows)
 
     def find(self, cell_key: str, runs: Iterable[Run]) -> dict[Run, Losses]:
-        query = "SELECT losses FROM runs WHERE cell = ? AND dropout = ? AND seed = ?"
+        query = "SELECT losses FROM runs WHERE cell = ? AND schedule = ? AND seed = ?"
         with self._transaction() as database:
-            return {run: _decode(text) for run in runs for (text,) in database.execute(query, _identity(cell_key, run))}
+            return {
+                run: Losses.from_json(text)
+                for run in runs
+                for (text,) in database.execute(query, _identity(cell_key, run))
+            }
 
     def label(self, cell_key: str, role: Role, runs: Iterable[Run]) -> None:
         rows = [(*_identity(cell_key, run), role, run.schedule.name) for run in runs]
@@ -102,15 +100,15 @@ class Ledger:
             database.executemany("INSERT OR IGNORE INTO labels VALUES (?, ?, ?, ?, ?)", rows)
 
     def add(self, cell_key: str, finished: Mapping[Run, Losses]) -> None:
-        rows = [(*_identity(cell_key, run), json.dumps(asdict(losses))) for run, losses in finished.items()]
+        rows = [(*_identity(cell_key, run), losses.to_json()) for run, losses in finished.items()]
         with self._transaction() as database:
-            database.executemany("INSERT INTO runs VALUES (?, ?, ?, ?)", rows)
+            database.executemany("INSERT OR IGNORE INTO runs VALUES (?, ?, ?, ?)", rows)
 
     def counts(self) -> list[tuple[str, Role, int, int]]:
         """For each cell and role: the runs finished, and the runs asked for so far."""
         with self._transaction() as database:
             return database.execute(
-                "SELECT cell, role, COUNT(losses), COUNT(*) FROM labels LEFT JOIN runs USING (cell, dropout, seed) "
+                "SELECT cell, role, COUNT(losses), COUNT(*) FROM labels LEFT JOIN runs USING (cell, schedule, seed) "
                 "GROUP BY cell, role ORDER BY MIN(labels.rowid)"
             ).fetchall()
 
@@ -118,10 +116,10 @@ class Ledger:
         """The finished runs, in the order in which they were asked for."""
         with self._transaction() as database:
             rows = database.execute(
-                "SELECT cell, role, name, dropout, seed, losses FROM labels JOIN runs USING (cell, dropout, seed) "
+                "SELECT cell, role, name, schedule, seed, losses FROM labels JOIN runs USING (cell, schedule, seed) "
                 "ORDER BY labels.rowid"
             )
             return [
-                Entry(cell, role, Run(Schedule(name, json.loads(dropout)), seed), _decode(losses))
-                for cell, role, name, dropout, seed, losses in rows
+                Entry(cell, role, Run(Schedule(name, **json.loads(schedule)), seed), Losses.from_json(losses))
+                for cell, role, name, schedule, seed, losses in rows
             ]

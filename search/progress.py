@@ -18,7 +18,7 @@ class Progress:
 
     def __init__(self) -> None:
         self._console = Console(stderr=True)
-        self._total, self._label, self._next_log_line = 0, "", 0.0
+        self._total, self._label, self._next_log_line = 0.0, "", 0.0
         self._bar = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
@@ -37,20 +37,21 @@ class Progress:
     def notify(message: str) -> None:
         Console(stderr=True).print(message, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
-    def expect(self, protocol: Protocol, n_runs: int) -> None:
+    def expect(self, protocol: Protocol, n_runs: float) -> None:
         """Add runs to the work ahead; a negative number takes away those that turned out to be done."""
         self._total += n_runs * protocol.n_steps * protocol.params * protocol.tokens_per_step
         self._bar.update(self._task, total=self._total)
 
     @contextmanager
     def showing(self, label: str) -> Iterator[None]:
-        self._label = label
+        is_new, self._label = label != self._label, label
         self._bar.update(self._task, description=label)
         if self._console.is_terminal:
             with self._bar:
                 yield
         else:
-            self._log()
+            if is_new:
+                self._log()
             yield
 
     def advance(self, protocol: Protocol, n_run_steps: int) -> None:

@@ -1,6 +1,7 @@
 """Writing an output folder's runs as tables: a row per run and stage, and a row per trace point."""
 
 import csv
+import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -48,6 +49,10 @@ def result_rows(ledger: Ledger) -> list[Row]:
             "val_bits_per_byte": entry.losses.val[index] * cell["bits_per_byte_per_nat"],
             # Shown for a holdout's claim alone, so that nothing else can be chosen by it.
             "claim_loss": entry.losses.claim if entry.role == "claim" and index + 1 == protocol.n_stages else math.nan,
+            "difficulty": cell["difficulty"],
+            "ramp": entry.run.schedule.ramp,
+            "varies_other_knobs": entry.run.schedule.varies_other_knobs,
+            "definition": json.dumps(entry.run.schedule.definition()),
             "corpus_fingerprint": cell["corpus_fingerprint"],
             "corpus_identity": cell["corpus_identity"],
             "protocol_fingerprint": protocol.fingerprint,

@@ -1,19 +1,21 @@
 """Training the runs that an output folder does not hold yet."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 
 from dropout_decay.model.engine import ENGINE_VERSION, Engine, choose_engine
 from dropout_decay.model.layout import Capacity, measure_capacity
 from dropout_decay.model.protocol import Protocol
 from dropout_decay.model.run import Losses, Run
-from dropout_decay.model.training import train_runs
 from dropout_decay.schedules.errors import InputError
 from dropout_decay.schedules.frozen import CorpusRecord
 from dropout_decay.schedules.schedule import Schedule
 from dropout_decay.search.cell import Cell, cell_name
 from dropout_decay.search.ledger import Ledger, Role
 from dropout_decay.search.progress import Progress
+from dropout_decay.search.run_tree import RunTree
+from dropout_decay.search.stage_cache import StageCache
 
 
 def settle_engine(ledger: Ledger, device: str, precision: str) -> Engine:
@@ -32,8 +34,8 @@ def settle_engine(ledger: Ledger, device: str, precision: str) -> Engine:
 
 
 class Runner:
-    def __init__(self, ledger: Ledger, engine: Engine) -> None:
-        self.ledger, self.engine, self.progress = ledger, engine, Progress()
+    def __init__(self, ledger: Ledger, engine: Engine, cache: StageCache) -> None:
+        self.ledger, self.engine, self.cache, self.progress = ledger, engine, cache, Progress()
         self.stages_trained = self.stages_reused = 0
 
     def capacity(self, protocol: Protocol) -> Capacity:
@@ -57,6 +59,7 @@ class Runner:
                 "corpus": corpus.name,
                 "corpus_fingerprint": corpus.fingerprint,
                 "corpus_identity": corpus.identity,
+                "difficulty": corpus.difficulty,
                 "protocol": cell.protocol.model_dump(mode="json"),
                 "bits_per_byte_per_nat": cell.bits_per_byte_per_nat(),
             }
@@ -65,23 +68,22 @@ class Runner:
         return str(self.ledger.remember("cell", cell.key, describe_cell)["name"])
 
     def train(
-        self, cell: Cell, schedules: Sequence[Schedule], seeds: Sequence[int], role: Role
+        self, cell: Cell, schedules: Sequence[Schedule], seeds: Sequence[int], role: Role, stages: range | None = None
     ) -> dict[Schedule, list[Losses]]:
-        """Each schedule's losses by seed. A stack is stored as soon as it ends."""
-        runs = [Run(schedule, seed) for schedule in schedules for seed in seeds]
+        """Each schedule's losses by seed, up to the end of `stages`. Only whole runs enter the ledger."""
         protocol, name = cell.protocol, self.register(cell)
-        self.ledger.label(cell.key, role, runs)
-        finished = self.ledger.find(cell.key, runs)
-        missing = list({(run.schedule.dropout, run.seed): run for run in runs if run not in finished}.values())
-        self.progress.expect(protocol, len(missing) - len(runs))
-        self.stages_reused += (len(runs) - len(missing)) * protocol.n_stages
-        if missing:
-            advance = partial(self.progress.advance, protocol)
-            with self.progress.showing(f"{role} {name}, {len(missing)} runs"):
-                for stack in train_runs(
-                    protocol, cell.corpus.splits, missing, self.engine, self.capacity(protocol), advance
-                ):
-                    self.ledger.add(cell.key, stack)
-                    self.stages_trained += len(stack) * protocol.n_stages
-            finished = self.ledger.find(cell.key, runs)
+        runs = [Run(schedule, seed) for schedule in schedules for seed in seeds]
+        stages = stages or range(protocol.n_stages)
+        whole_runs = runs if stages.stop == protocol.n_stages else []
+        self.ledger.label(cell.key, role, whole_runs)
+        finished = self.ledger.find(cell.key, whole_runs)
+        tree = RunTree(cell, [run for run in runs if run not in finished], stages.stop, self.engine, self.cache)
+        n_asked, n_planned = len(runs) * len(stages), tree.count_untrained()
+        self.progress.expect(protocol, (n_planned - n_asked) / protocol.n_stages)
+        with self.progress.showing(f"{role} {name}, {len(runs)} runs") if n_planned else nullcontext():
+            for ended in tree.train(self.capacity(protocol), partial(self.progress.advance, protocol)):
+                finished |= ended
+                self.ledger.add(cell.key, ended if whole_runs else {})
+        self.stages_trained += tree.stages_trained
+        self.stages_reused += max(0, n_asked - tree.stages_trained)
         return {schedule: [finished[Run(schedule, seed)] for seed in seeds] for schedule in schedules}

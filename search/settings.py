@@ -1,33 +1,58 @@
 """How each cell is searched: the `[search]` table of a study file."""
 
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, Literal, Self, get_args
+from typing import Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
-from dropout_decay.model.protocol import Positive, Seed, Seeds
-from dropout_decay.schedules.families import make_family
-from dropout_decay.schedules.family import Family
-from dropout_decay.schedules.record import Record
+from dropout_decay.model.protocol import Count, Positive, Seed, Seeds
+from dropout_decay.schedules.formula import Formula
+from dropout_decay.schedules.frozen import load_formula
+from dropout_decay.schedules.schedule import Stage
+from dropout_decay.schedules.space import FamilyChoice, Knobs, Space
 
-Sampler = Literal["tpe", "gp", "qmc", "random"]
+Sampler = Literal["guided", "tpe", "gp", "cmaes", "qmc", "grid", "random"]
 SAMPLERS = get_args(Sampler)
+DEFAULT_TRIALS = 24
 
 
-class SearchSettings(Record):
-    family: str = "pressure"
-    options: dict[str, Any] = Field(default_factory=dict)
-    trials: Positive = 24
+class SearchSettings(FamilyChoice):
+    knobs: Knobs = Field(default_factory=Knobs)
+    start: str | None = None
+    scope: Literal["cell", "shared"] = "cell"
+    trials: Positive | None = None
+    minutes: float | None = Field(default=None, gt=0)
     batch: Positive = 8
     seeds: Seeds = (1,)
-    sampler: Sampler = "tpe"
+    sampler: Sampler = "guided"
     seed: Seed = 0
-
-    @cached_property
-    def schedule_family(self) -> Family:
-        return make_family(self.family, **self.options)
+    grid_points: int = Field(default=3, ge=2, strict=True)
+    pruner: Literal["none", "median"] = "none"
+    leaders: Count = 3
+    leader_seeds: Positive = 2
 
     @model_validator(mode="after")
-    def _family_exists(self) -> Self:
-        _ = self.schedule_family
+    def _start_loads(self) -> Self:
+        _ = self._start_formula
         return self
+
+    @cached_property
+    def _start_formula(self) -> Formula | None:
+        return load_formula(self.start).formula if self.start else None
+
+    @property
+    def space(self) -> Space:
+        return Space(self.chosen, self.knobs)
+
+    @property
+    def most_trials(self) -> int | None:
+        """None if only time limits a study."""
+        return self.trials or (None if self.minutes else DEFAULT_TRIALS)
+
+    @property
+    def n_confirming_runs(self) -> int:
+        return min(self.leaders, self.most_trials or self.leaders) * self.leader_seeds
+
+    def start_rates(self, stages: Sequence[Stage]) -> list[float]:
+        return self._start_formula.rates(stages) if self._start_formula else self.chosen.default_start(stages)

@@ -7,8 +7,8 @@ from wsgiref.simple_server import WSGIRequestHandler, WSGIServer, make_server
 import optuna_dashboard
 
 from dropout_decay.schedules.errors import InputError
-from dropout_decay.search import trials
 from dropout_decay.search.progress import Progress
+from dropout_decay.search.storage import FILE_NAME, open_storage
 
 # The dashboard has no login and can delete studies.
 LOOPBACK = "127.0.0.1"
@@ -24,9 +24,9 @@ class _QuietHandler(WSGIRequestHandler):
 
 
 def serve(folder: Path, port: int) -> None:
-    if not (folder / trials.FILE_NAME).is_file():
-        raise InputError(f"{folder} has no {trials.FILE_NAME}. Give the output folder of `calibrate` or `search`.")
-    with trials.open_storage(folder) as storage:
+    if not (folder / FILE_NAME).is_file():
+        raise InputError(f"{folder} has no {FILE_NAME}. Give the output folder of `calibrate` or `search`.")
+    with open_storage(folder) as storage:
         try:
             server = make_server(LOOPBACK, port, optuna_dashboard.wsgi(storage), _Server, _QuietHandler)
         except (OSError, OverflowError) as error:

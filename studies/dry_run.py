@@ -1,18 +1,20 @@
 """`--dry-run`: what a job would train, and a measured estimate of its time and memory."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from dropout_decay.model.engine import choose_engine
 from dropout_decay.model.protocol import Protocol
 from dropout_decay.model.timing import measure_cost
+from dropout_decay.schedules.errors import InputError
 from dropout_decay.schedules.frozen import FrozenFormula
 from dropout_decay.schedules.schedule import Schedule
 from dropout_decay.search.cell import cell_name
+from dropout_decay.studies import holdout, searching
 from dropout_decay.studies.calibration import check_calibration
 from dropout_decay.studies.experiment import schedules_for
-from dropout_decay.studies.holdout import planned_runs
 from dropout_decay.studies.overrides import Command
 from dropout_decay.studies.placement import Placement
 from dropout_decay.studies.study import Study
@@ -40,7 +42,7 @@ class PlannedCell:
 
 @dataclass(frozen=True)
 class Estimate:
-    """Training and evaluation from scratch; building tokens is not counted."""
+    """Training and evaluation with nothing reused; building tokens is not counted."""
 
     cells: list[PlannedCell]
     n_runs: int
@@ -49,26 +51,30 @@ class Estimate:
     engine: str
 
 
-def experiment_work(study: Study) -> Iterator[Work]:
+def _experiment_work(study: Study, placement: Placement) -> Iterator[Work]:
     for protocol in study.run_protocols():
-        schedules = schedules_for(study.run, protocol)
+        schedules, _ = schedules_for(study, protocol, placement)
         n_runs = len(schedules) * len(study.run.seeds)
         yield Work("run", study.open_corpus().name, protocol, n_runs, n_runs, schedules)
 
 
-def search_work(study: Study) -> Iterator[Work]:
-    settings, family = study.search, study.search.schedule_family
-    n_runs, n_at_once = (n * len(settings.seeds) for n in (settings.trials, min(settings.batch, settings.trials)))
+def _search_work(study: Study) -> Iterator[Work]:
+    settings, space = study.search, study.search.space
+    n_at_once = min(settings.batch, settings.most_trials or settings.batch) * len(settings.seeds)
     for corpus, protocol in study.search_cells():
-        first = Schedule("trial_0", tuple(family.rates(family.clipped_start(protocol.stages), protocol.stages)))
-        yield Work("search", corpus.name, protocol, n_runs, n_at_once, [first])
+        stages = protocol.stages
+        known = []
+        with suppress(InputError):  # the start may need the corpus, which a dry run does not read
+            known = [space.schedule("trial_0", space.nearest(settings.start_rates(stages), stages), stages)]
+        yield Work("search", corpus.name, protocol, searching.planned_runs(study), n_at_once, known)
 
 
-def holdout_work(study: Study, frozen: FrozenFormula | None) -> Iterator[Work]:
-    n_runs = planned_runs(study.holdout)
+def _holdout_work(study: Study, frozen: FrozenFormula | None) -> Iterator[Work]:
+    n_runs = holdout.planned_runs(study.holdout)
     for corpus, protocol in study.holdout_cells(optional=frozen is None):
-        known = [frozen.formula.schedule(protocol.stages, "formula")] if frozen else []
-        known += [Schedule.static(rate, protocol.n_stages) for rate in study.holdout.dropout_rates]
+        known = [Schedule.static(rate, protocol.n_stages) for rate in study.holdout.dropout_rates]
+        if frozen and not frozen.formula.needs_corpus:
+            known.append(frozen.formula.schedule(protocol.stages, "formula"))
         yield Work("holdout", corpus.name, protocol, n_runs, n_runs // 2, known)
 
 
@@ -76,9 +82,9 @@ def estimate(command: Command, study: Study, placement: Placement, frozen: Froze
     if command == "calibrate":
         check_calibration(study)
     work = [
-        *(experiment_work(study) if command == "run" else ()),
-        *(search_work(study) if command in ("search", "calibrate") else ()),
-        *(holdout_work(study, frozen) if command in ("holdout", "calibrate") else ()),
+        *(_experiment_work(study, placement) if command == "run" else ()),
+        *(_search_work(study) if command in ("search", "calibrate") else ()),
+        *(_holdout_work(study, frozen) if command in ("holdout", "calibrate") else ()),
     ]
     engine, costs, cells = choose_engine(placement.device, placement.precision), {}, []
     for role, corpus_name, protocol, n_runs, n_at_once, known in work:
@@ -88,10 +94,12 @@ def estimate(command: Command, study: Study, placement: Placement, frozen: Froze
         rates = {schedule.name: schedule.dropout for schedule in known}
         seconds, memory = n_runs * costs[sizes].run_seconds(protocol), costs[sizes].memory_bytes
         cells.append(PlannedCell(role, cell_name(corpus_name, protocol), n_runs, rates, seconds, memory))
+    is_open_ended = command in ("search", "calibrate") and not study.search.most_trials
+    open_ended_minutes = (is_open_ended and study.search.minutes) or 0
     return Estimate(
         cells=cells,
         n_runs=sum(cell.runs for cell in cells),
-        seconds=sum(cell.seconds for cell in cells),
+        seconds=sum(cell.seconds for cell in cells) + 60 * open_ended_minutes,
         memory_bytes=max(cell.memory_bytes for cell in cells),
         engine=str(engine),
     )

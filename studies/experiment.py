@@ -15,8 +15,9 @@ from dropout_decay.schedules.frozen import formula_name, load_formula
 from dropout_decay.schedules.schedule import Schedule
 from dropout_decay.studies.job import open_job, prepare_cells
 from dropout_decay.studies.placement import Placement
+from dropout_decay.studies.rates import stages_for
 from dropout_decay.studies.statistics import mean_and_sd, paired_wins
-from dropout_decay.studies.study import Published, RunSettings, Study
+from dropout_decay.studies.study import Published, Study
 
 DEFAULT_RATES = (0.02, 0.08, 0.14, 0.2, 0.26)
 
@@ -60,16 +61,22 @@ class RunReport:
     output_dir: Path
 
 
-def schedules_for(settings: RunSettings, protocol: Protocol) -> list[Schedule]:
+def schedules_for(study: Study, protocol: Protocol, placement: Placement) -> tuple[list[Schedule], list[str]]:
+    """The schedules to train, and notes on any formula that is used outside its range."""
+    settings, notes = study.run, []
     rates, formulas = settings.dropout_rates, settings.formulas
-    if rates is None and formulas is None and not settings.anchor_decays and not settings.decays:
+    if rates is None and formulas is None and not settings.anchor_decays and not settings.schedules:
         rates, formulas = DEFAULT_RATES, ("published",)
     schedules = [
         *(Schedule.static(rate, protocol.n_stages) for rate in dict.fromkeys(rates or ())),
         *(parse_anchor_decay(text, protocol.stream_token_caps) for text in settings.anchor_decays),
-        *(Schedule(name, dropout) for name, dropout in settings.decays.items()),
-        *(load_formula(source).formula.schedule(protocol.stages, formula_name(source)) for source in formulas or ()),
+        *(Schedule(name, **knobs.model_dump(exclude_none=True)) for name, knobs in settings.schedules.items()),
     ]
+    for source in formulas or ():
+        frozen, name = load_formula(source), formula_name(source)
+        stages = stages_for(frozen, study, protocol, placement)
+        schedules.append(frozen.formula.schedule(stages, name))
+        notes += frozen.extrapolation_notes(stages, f"{name}, {protocol.shape.name}")
     if not schedules:
         raise InputError("There is nothing to run. Give --dropout-rates, --anchor-decays or --formulas.")
     for schedule in schedules:
@@ -77,7 +84,7 @@ def schedules_for(settings: RunSettings, protocol: Protocol) -> list[Schedule]:
     for name, count in Counter(schedule.name for schedule in schedules).items():
         if count > 1:
             raise InputError(f"Two schedules are called {name}. Rename one.")
-    return schedules
+    return schedules, notes
 
 
 def _summarise(model: str, by_schedule: dict[Schedule, list[Losses]], to_bits: float) -> list[ScheduleSummary]:
@@ -106,8 +113,7 @@ def _summarise(model: str, by_schedule: dict[Schedule, list[Losses]], to_bits: f
     return summaries
 
 
-def _edge_notes(summaries: Sequence[ScheduleSummary]) -> list[str]:
-    rates = [summary.dropout[0] for summary in summaries if len(set(summary.dropout)) == 1]
+def _edge_notes(summaries: Sequence[ScheduleSummary], rates: Sequence[float]) -> list[str]:
     return [
         f"{best.model}: the best static rate, {best.dropout[0]:g}, is at the edge of those tried, so gains "
         "over it may be overstated. Add rates beyond it; finished runs are reused."
@@ -118,10 +124,11 @@ def _edge_notes(summaries: Sequence[ScheduleSummary]) -> list[str]:
 
 def run_experiment(study: Study, placement: Placement) -> RunReport:
     protocols, seeds = study.run_protocols(), study.run.seeds
-    schedules = [schedules_for(study.run, protocol) for protocol in protocols]
+    planned = [schedules_for(study, protocol, placement) for protocol in protocols]
+    schedules, notes = [of_model for of_model, _ in planned], [note for _, of_model in planned for note in of_model]
     cells = prepare_cells([(study.open_corpus(), protocol) for protocol in protocols], placement)
     folder = placement.folder(study.name, [cell.key for cell in cells])
-    results, summary, notes = [], [], []
+    results, summary = [], []
     with open_job(folder, placement) as job:
         job.record_study("run", study)
         for protocol, of_model in zip(protocols, schedules, strict=True):
@@ -135,8 +142,6 @@ def run_experiment(study: Study, placement: Placement) -> RunReport:
                 for seed, losses in zip(seeds, by_seed, strict=True)
             ]
             summary += (of_cell := _summarise(model, by_schedule, cell.bits_per_byte_per_nat()))
-            notes += _edge_notes(of_cell)
-            for source in study.run.formulas or ():
-                notes += load_formula(source).extrapolation_notes(cell.protocol.stages, model)
+            notes += _edge_notes(of_cell, [schedule.dropout[0] for schedule in of_model if schedule.is_static])
     runner = job.runner
     return RunReport(results, summary, study.run.published, runner.stages_trained, runner.stages_reused, notes, folder)

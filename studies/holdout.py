@@ -1,44 +1,22 @@
 """`holdout`: a frozen formula against its controls, on paired fresh seeds."""
 
-import itertools
 from collections.abc import Collection, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
 from dropout_decay.schedules.frozen import FrozenFormula
-from dropout_decay.schedules.schedule import Schedule
+from dropout_decay.schedules.schedule import HIGHEST_RATE, Schedule
 from dropout_decay.search.cell import Cell
 from dropout_decay.search.runner import Runner
+from dropout_decay.studies.comparison import Comparison, compare, fresh_seeds
 from dropout_decay.studies.job import Job, open_job, prepare_cells
 from dropout_decay.studies.novelty import Novelty, assess
 from dropout_decay.studies.placement import Placement
-from dropout_decay.studies.statistics import paired_gain
 from dropout_decay.studies.study import HoldoutSettings, Study
 
 CONTROLS = ("best_static", "static_off_last", "linear_decay")
-HIGHEST_STATIC_RATE = 0.9
 _GRID_STEP = 0.06
-_FIRST_SPARE_SEED = 2001
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """`gain` is the control's final loss less the formula's, in nats, with its 95% interval."""
-
-    corpus: str
-    model: str
-    control: str
-    control_dropout: tuple[float, ...]
-    control_loss: float
-    gain: float
-    low: float
-    high: float
-    wins: int
-    seeds: int
-    gain_bits_per_byte: float
-    verdict: str
-    is_holdout: bool
 
 
 @dataclass(frozen=True)
@@ -46,6 +24,7 @@ class HeldOutCell:
     corpus: str
     model: str
     dropout: tuple[float, ...]
+    ramp: float
     loss: float
     bits_per_byte: float
     novelty: Novelty
@@ -61,6 +40,8 @@ class HoldoutReport:
     cells: list[HeldOutCell]
     claim_seeds: list[int]
     selection_seeds: list[int]
+    stages_trained: int
+    stages_reused: int
     notes: list[str]
     output_dir: Path
 
@@ -70,23 +51,16 @@ def planned_runs(settings: HoldoutSettings) -> int:
     return len(set(settings.dropout_rates)) * settings.selection_seeds + (1 + len(CONTROLS)) * len(settings.seeds)
 
 
-def fresh_seeds(settings: HoldoutSettings, fitted_on: Collection[int]) -> tuple[list[int], list[int]]:
-    """Seeds for choosing the static rate, and others for the claim, on which nothing was chosen."""
-    spare = (seed for seed in itertools.count(_FIRST_SPARE_SEED) if seed not in (*fitted_on, *settings.seeds))
-    selection = list(itertools.islice(spare, settings.selection_seeds))
-    return selection, [next(spare) if seed in fitted_on else seed for seed in settings.seeds]
-
-
 def rates_beyond(best: float, tried: Collection[float]) -> list[float]:
     """What extends a grid whose best rate is at its edge."""
     below = [round(max(best - _GRID_STEP, best / 2), 3) if best > 0.02 else 0.0] if best == min(tried) else []
-    above = [round(min(best + _GRID_STEP, HIGHEST_STATIC_RATE), 3)] if best == max(tried) else []
+    above = [round(min(best + _GRID_STEP, HIGHEST_RATE), 3)] if best == max(tried) else []
     return [rate for rate in below if rate < best] + [rate for rate in above if rate > best]
 
 
 def controls(best_rate: float, n_stages: int) -> list[Schedule]:
     # The decay has the best rate as its mean, so it differs from the static control in shape alone.
-    top = min(2 * best_rate, HIGHEST_STATIC_RATE)
+    top = min(2 * best_rate, HIGHEST_RATE)
     decay = [top * (1 - stage / (n_stages - 1)) for stage in range(n_stages)] if n_stages > 1 else [best_rate]
     dropouts = [best_rate] * n_stages, [best_rate] * (n_stages - 1) + [0.0], decay
     return [Schedule(name, tuple(dropout)) for name, dropout in zip(CONTROLS, dropouts, strict=True)]
@@ -104,40 +78,30 @@ def _static_grid(runner: Runner, cell: Cell, rates: Sequence[float], seeds: Sequ
 
 
 def hold_out(job: Job, frozen: FrozenFormula, cells: Sequence[Cell], settings: HoldoutSettings) -> HoldoutReport:
+    runner = job.runner
     selection_seeds, claim_seeds = fresh_seeds(settings, {seed for cell in frozen.cells for seed in cell.seeds})
-    report = HoldoutReport([], [], claim_seeds, selection_seeds, [], job.folder)
-    for asked, used in zip(settings.seeds, claim_seeds, strict=True):
-        if asked != used:
-            report.notes.append(f"The formula was fitted on seed {asked}, so the fresh seed {used} stands in for it.")
+    notes = [
+        f"The formula was fitted on seed {asked}, so the fresh seed {used} stands in for it."
+        for asked, used in zip(settings.seeds, claim_seeds, strict=True)
+        if asked != used
+    ]
+    comparisons, held_out = [], []
     for cell in cells:
-        protocol, novelty, to_bits = cell.protocol, assess(frozen, cell), cell.bits_per_byte_per_nat(claim=True)
-        corpus, model = cell.corpus.name, protocol.shape.name
-        job.runner.progress.notify(f"{corpus}, {model}: {novelty.description}")
-        report.notes.extend(frozen.extrapolation_notes(protocol.stages, f"{corpus}, {model}"))
+        corpus, model, novelty = cell.corpus.name, cell.protocol.shape.name, assess(frozen, cell)
+        runner.progress.notify(f"{corpus}, {model}: {novelty.description}")
+        notes += frozen.extrapolation_notes(cell.stages, f"{corpus}, {model}")
 
-        grid = _static_grid(job.runner, cell, sorted(set(settings.dropout_rates)), selection_seeds)
-        formula = frozen.formula.schedule(protocol.stages, "formula")
-        rivals = controls(min(grid, key=grid.__getitem__), protocol.n_stages)
-        trained = job.runner.train(cell, [formula, *rivals], claim_seeds, "claim")
-        claims = {schedule: [losses.claim for losses in by_seed] for schedule, by_seed in trained.items()}
+        grid = _static_grid(runner, cell, sorted(set(settings.dropout_rates)), selection_seeds)
+        formula = frozen.formula.schedule(cell.stages, "formula")
+        rivals = controls(min(grid, key=grid.__getitem__), cell.protocol.n_stages)
+        schedules = {schedule.name: schedule for schedule in (formula, *rivals)}
+        comparisons += compare(runner, cell, schedules, claim_seeds, is_holdout=novelty.is_holdout)
 
-        loss, static_losses = fmean(claims[formula]), {f"{rate:g}": loss for rate, loss in grid.items()}
-        report.cells.append(HeldOutCell(corpus, model, formula.dropout, loss, loss * to_bits, novelty, static_losses))
-        for rival in rivals:
-            paired = paired_gain(claims[rival], claims[formula])
-            report.comparisons.append(
-                Comparison(
-                    corpus=corpus,
-                    model=model,
-                    control=rival.name,
-                    control_dropout=rival.dropout,
-                    control_loss=fmean(claims[rival]),
-                    **asdict(paired),
-                    gain_bits_per_byte=paired.gain * to_bits,
-                    verdict=paired.verdict,
-                    is_holdout=novelty.is_holdout,
-                )
-            )
+        loss, static_losses = comparisons[-1].loss, {f"{rate:g}": loss for rate, loss in grid.items()}
+        bits = loss * cell.bits_per_byte_per_nat(claim=True)
+        held_out.append(HeldOutCell(corpus, model, formula.dropout, formula.ramp, loss, bits, novelty, static_losses))
+    counts = runner.stages_trained, runner.stages_reused
+    report = HoldoutReport(comparisons, held_out, claim_seeds, selection_seeds, *counts, notes, job.folder)
     job.record_report("holdout.json", report)
     return report
 

@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 from dropout_decay.data.corpus import Corpus
 from dropout_decay.model.engine import choose_engine
 from dropout_decay.model.layout import measure_capacity
+from dropout_decay.model.memory import GIB
 from dropout_decay.model.protocol import Protocol
 from dropout_decay.schedules.errors import InputError
 from dropout_decay.schedules.files import write_text
@@ -18,12 +19,21 @@ from dropout_decay.search import ledger
 from dropout_decay.search.cell import Cell
 from dropout_decay.search.results import write_tables
 from dropout_decay.search.runner import Runner, settle_engine
+from dropout_decay.search.stage_cache import StageCache
 from dropout_decay.studies.doctor import require_sound
 from dropout_decay.studies.placement import Placement
 from dropout_decay.studies.strict_json import to_json
 from dropout_decay.studies.study import Study
 
-_OUR_FILES = ("results.parquet", "results.csv", "trace.parquet", "study.db", "formula.json", "holdout.json")
+_OUR_FILES = (
+    "results.parquet",
+    "results.csv",
+    "trace.parquet",
+    "study.db",
+    "formula.json",
+    "holdout.json",
+    "search.json",
+)
 
 
 def prepare_cells(wanted: Iterable[tuple[Corpus, Protocol]], placement: Placement) -> list[Cell]:
@@ -76,7 +86,8 @@ def open_job(folder: Path, placement: Placement) -> Iterator[Job]:
             for name in filter(lambda name: (folder / name).exists(), _OUR_FILES):
                 raise InputError(f"{folder / name} is not from a job in that folder. Choose another --output-dir.")
         runs = ledger.Ledger(folder, create=True)
-        runner = Runner(runs, settle_engine(runs, placement.device, placement.precision))
+        cache = StageCache(placement.cache / "stages", int(placement.cache_gib * GIB))
+        runner = Runner(runs, settle_engine(runs, placement.device, placement.precision), cache)
         if runner.engine.kind == "mps":
             runs.remember("job", f"checked with torch {torch.__version__}", lambda: require_sound(runner.engine))
         cleanup.callback(write_tables, runs)

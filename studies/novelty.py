@@ -1,9 +1,11 @@
 """Whether a corpus and a model are really new to a frozen formula."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from dropout_decay.data.overlap import shared_passages
 from dropout_decay.schedules.frozen import FrozenFormula
+from dropout_decay.schedules.schedule import Stage
 from dropout_decay.search.cell import Cell
 
 
@@ -16,6 +18,10 @@ class Novelty:
     is_holdout: bool
     """Only for a corpus known to share nothing with the calibration's."""
     description: str
+
+
+def _sizes(stages: Sequence[Stage]) -> list[Stage]:
+    return [replace(stage, difficulty=None) for stage in stages]
 
 
 def _corpus_novelty(frozen: FrozenFormula, cell: Cell) -> tuple[bool | None, str]:
@@ -38,7 +44,7 @@ def assess(frozen: FrozenFormula, cell: Cell) -> Novelty:
     # The formula sees only a model's size, so another shape of the same size is not new to it.
     model_is_new = all(seen.stages[0].params != protocol.params for seen in frozen.cells) if frozen.cells else None
     about_model = {True: "the model is new", False: "the model is not new", None: "its models are not recorded"}
-    if corpus_is_new is False and any(seen.stages == protocol.stages for seen in frozen.cells):
+    if corpus_is_new is False and any(_sizes(seen.stages) == _sizes(protocol.stages) for seen in frozen.cells):
         label = "not a holdout, but a calibration cell"
     else:
         label = {True: "holdout", False: "not a holdout", None: "not verified as a holdout"}[corpus_is_new]

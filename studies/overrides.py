@@ -15,11 +15,11 @@ _COMMON: dict[str, tuple[str, ...]] = {
     **{name: (name,) for name in ("corpus", "use_cached_data", "encoding", "text_column")},
     **{name: ("protocol", name) for name in Protocol.model_fields if name != "model"},
 }
-_SEARCH = _COMMON | {name: ("search", name) for name in ("trials", "seed", "sampler")}
+_SEARCH = _COMMON | {name: ("search", name) for name in ("trials", "minutes", "seed", "sampler", "start")}
 # Where each setting goes in the study.
 _PLACES: dict[Command, dict[str, tuple[str, ...]]] = {
     "run": _COMMON
-    | {name: ("run", name) for name in ("models", "seeds", "dropout_rates", "anchor_decays", "decays", "formulas")},
+    | {name: ("run", name) for name in ("models", "seeds", "dropout_rates", "anchor_decays", "schedules", "formulas")},
     "holdout": _COMMON
     | {name: ("holdout", "protocol", name) for name in Protocol.model_fields if name != "model"}
     | {name: ("holdout", name) for name in ("models", "seeds", "dropout_rates", "selection_seeds")}
@@ -48,6 +48,8 @@ def resolve(command: Command, study: StudySource | None, **settings: Any) -> Res
         if command == "holdout":
             content["holdout"]["corpora"] = []
         content["cells"] = _without_corpora(content["cells"])
+    if "minutes" in given and "trials" not in given:
+        content["search"]["trials"] = None
     for name, value in given.items():
         if name not in _PLACES[command]:
             raise InputError(

@@ -1,9 +1,13 @@
 """`schedule`: a formula's rates for a protocol."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from dropout_decay.model.protocol import Protocol
 from dropout_decay.schedules.formula import Formula
 from dropout_decay.schedules.frozen import FrozenFormula
+from dropout_decay.schedules.schedule import Stage
+from dropout_decay.studies.placement import Placement
 from dropout_decay.studies.study import Study
 
 
@@ -18,15 +22,26 @@ class ModelRates:
 class ScheduleReport:
     dropout: list[float]
     """The first model's, by stage."""
+    ramp: float
     models: list[ModelRates]
     stream_token_caps: tuple[int, ...]
     formula: Formula
     notes: list[str]
 
 
-def rates_for(frozen: FrozenFormula, study: Study) -> ScheduleReport:
-    models, notes = [], []
+def stages_for(frozen: FrozenFormula, study: Study, protocol: Protocol, placement: Placement) -> Sequence[Stage]:
+    """The corpus is read only if the formula needs its difficulty."""
+    if not (frozen.formula.needs_corpus and (study.corpus or study.use_cached_data)):
+        return protocol.stages
+    from dropout_decay.search.cell import Cell
+
+    return Cell.prepare(study.open_corpus(), protocol, placement.cache_dir).stages
+
+
+def rates_for(frozen: FrozenFormula, study: Study, placement: Placement) -> ScheduleReport:
+    models, notes, formula = [], [], frozen.formula
     for protocol in study.run_protocols():
-        models.append(ModelRates(protocol.shape.name, protocol.params, frozen.formula.rates(protocol.stages)))
-        notes += frozen.extrapolation_notes(protocol.stages, protocol.shape.name)
-    return ScheduleReport(models[0].dropout, models, study.protocol.stream_token_caps, frozen.formula, notes)
+        stages = stages_for(frozen, study, protocol, placement)
+        models.append(ModelRates(protocol.shape.name, protocol.params, formula.rates(stages)))
+        notes += frozen.extrapolation_notes(stages, protocol.shape.name)
+    return ScheduleReport(models[0].dropout, formula.ramp, models, study.protocol.stream_token_caps, formula, notes)

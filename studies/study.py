@@ -13,6 +13,7 @@ from dropout_decay.model.protocol import Positive, Protocol, Seeds
 from dropout_decay.schedules.errors import InputError, suggestion
 from dropout_decay.schedules.family import Rate
 from dropout_decay.schedules.files import check_format_version
+from dropout_decay.schedules.formula import check_form
 from dropout_decay.schedules.frozen import SHIPPED
 from dropout_decay.schedules.record import Record
 from dropout_decay.search.settings import SearchSettings
@@ -54,12 +55,38 @@ class Published(Record):
     """By schedule name, or "best_static"."""
 
 
+class ScheduleSettings(Record):
+    """The fields of a `Schedule`; those left out keep its defaults."""
+
+    dropout: tuple[Rate, ...]
+    ramp: float | None = None
+    sites: tuple[float, ...] | None = None
+    lr: float | None = None
+    warmup: float | None = None
+    cooldown: float | None = None
+    weight_decay: tuple[float, ...] | None = None
+
+
+def _as_table(given: Any) -> Any:
+    return {"dropout": given} if isinstance(given, list | tuple) else given
+
+
+class FitSettings(Record):
+    forms: tuple[tuple[str, ...], ...] | None = Field(default=None, min_length=1)
+
+    @model_validator(mode="after")
+    def _terms_exist(self) -> Self:
+        for form in self.forms or ():
+            check_form(form)
+        return self
+
+
 class RunSettings(Record):
     models: Texts = ()
     seeds: Seeds = (1, 2, 3)
     dropout_rates: tuple[Rate, ...] | None = None
     anchor_decays: Texts = ()
-    decays: dict[str, tuple[Rate, ...]] = Field(default_factory=dict)
+    schedules: dict[str, Annotated[ScheduleSettings, BeforeValidator(_as_table)]] = Field(default_factory=dict)
     formulas: Texts | None = None
     published: Published | None = None
 
@@ -73,6 +100,7 @@ class Study(Record):
     protocol: Protocol = Field(default_factory=Protocol)
     cells: tuple[dict[str, Any], ...] = ()
     search: SearchSettings = Field(default_factory=SearchSettings)
+    fit: FitSettings = Field(default_factory=FitSettings)
     holdout: HoldoutSettings = Field(default_factory=HoldoutSettings)
     run: RunSettings = Field(default_factory=RunSettings)
 
@@ -154,12 +182,15 @@ def _anchor_paths(content: dict[str, Any], folder: Path) -> None:
         found = parent.get(key)
         return [table for table in (found if isinstance(found, list) else [found]) if isinstance(table, dict)]
 
-    options = [table for search in tables(content, "search") for table in tables(search, "options")]
+    choosers = tables(content, "search")
+    choosers += [decay for of in choosers for knobs in tables(of, "knobs") for decay in tables(knobs, "weight_decay")]
+    options = [table for chooser in choosers for table in tables(chooser, "options")]
     for key, holders in {
         "corpus": [content, *tables(content, "cells")],
         "corpora": tables(content, "holdout"),
         "formulas": tables(content, "run"),
         "formula": options,
+        "start": tables(content, "search"),
     }.items():
         for table in holders:
             if key in table:

@@ -15,12 +15,11 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 
-@pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        folder = tmp_path_factory.mktemp("cache")
-        patch.setattr("platformdirs.user_cache_path", lambda name: folder)
-        yield
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda name: folder)
+    return folder
 
 
 @pytest.fixture(scope="session")
@@ -40,7 +39,7 @@ def tiny(workspace):
 
 @pytest.fixture(scope="session")
 def calibration(workspace, tiny):
-    return calibrate(tiny, output_dir=workspace / "calibration", device="cpu")
+    return calibrate(tiny, output_dir=workspace / "calibration", cache_dir=workspace / "cache", device="cpu")
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from typing import Any
 from dropout_decay.data.corpus import NAMED_CORPORA
 from dropout_decay.model.protocol import Protocol
 from dropout_decay.schedules.errors import InputError, suggestion
+from dropout_decay.schedules.formula import TERMS
 from dropout_decay.schedules.frozen import SHIPPED
 from dropout_decay.search.settings import SAMPLERS
 from dropout_decay.studies.study import preset_names
@@ -36,7 +37,9 @@ def _add_corpus(parser: Parser, several: str = "read as one corpus") -> None:
     kinds = f"files, folders or globs, {several}; or {', '.join(NAMED_CORPORA)}"
     group.add_argument("--corpus", "--corpus-glob", metavar="SOURCE", help=kinds, **_LIST)
     group.add_argument("--use-cached-data", action="store_true", help="read the tokens that --cache-dir holds")
-    group.add_argument("--cache-dir", metavar="DIR", help="for tokens (default: the user's cache folder)")
+    group.add_argument(
+        "--cache-dir", metavar="DIR", help="for tokens and trained stages (default: the user's cache folder)"
+    )
     group.add_argument("--encoding", help="of text files (default: UTF-8)")
     group.add_argument("--text-column", metavar="NAME", help="the column of documents (default: text)")
 
@@ -48,6 +51,7 @@ def _add_device(parser: Parser) -> None:
 
 def _add_training(parser: Parser) -> None:
     parser.add_argument("--output-dir", metavar="DIR", help="default: a folder in outputs/; a job resumes in it")
+    parser.add_argument("--cache-gib", type=float, metavar="N", help="disk budget for checkpoints (default: 10)")
     _add_device(parser)
     instead = parser.add_mutually_exclusive_group()
     instead.add_argument("--dry-run", action="store_true", help="list the runs, and estimate time and memory")
@@ -73,6 +77,8 @@ def _build_parser() -> tuple[Parser, dict[str, Parser]]:
         searching = command(name, purpose)
         searching.add_argument("study", metavar="STUDY", help=study_help)
         searching.add_argument("--trials", type=int, metavar="N", help="the budget of each cell")
+        searching.add_argument("--minutes", type=float, metavar="N", help="the budget of all the cells' trials")
+        searching.add_argument("--start", metavar="FORMULA", help="the formula to start from (default: published)")
         searching.add_argument("--seed", type=int, metavar="N", help="the sampler's seed")
         searching.add_argument("--sampler", choices=SAMPLERS)
         if name == "calibrate":
@@ -84,6 +90,8 @@ def _build_parser() -> tuple[Parser, dict[str, Parser]]:
     fit = command("fit", "regress a formula on results, and freeze it")
     fit.add_argument("sources", nargs="+", metavar="SOURCE", help="output folders, or Parquet or CSV tables")
     fit.add_argument("--out", required=True, metavar="FILE", help="the formula's .json file")
+    form_help = f"one candidate form, from: {', '.join(TERMS)}; repeat the flag for more"
+    fit.add_argument("--terms", dest="forms", nargs="+", action="append", metavar="TERM", help=form_help)
     fit.add_argument("--encoding", help="of CSV tables (default: UTF-8)")
 
     holdout = command("holdout", "test a frozen formula against its controls")
@@ -106,6 +114,7 @@ def _build_parser() -> tuple[Parser, dict[str, Parser]]:
 
     schedule = command("schedule", "print a formula's rates for a protocol")
     schedule.add_argument("formula", metavar="FORMULA", help=formula_help)
+    _add_corpus(schedule, "needed only by a formula with a difficulty term")
 
     prepare = command("prepare", "build a token cache")
     prepare.add_argument("--allow-short-corpus", action="store_true", help="accept fewer tokens than the last cap")

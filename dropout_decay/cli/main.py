@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dropout_decay import api
-from dropout_decay.cli import display
+from dropout_decay.cli import display, display_fit
 from dropout_decay.cli.arguments import parse_arguments
 from dropout_decay.schedules.errors import InputError
 from dropout_decay.studies.overrides import resolve
@@ -14,7 +14,7 @@ from dropout_decay.studies.strict_json import to_json
 _COMMANDS: dict[str, tuple[Callable[..., Any], Callable[[Any], None]]] = {
     "calibrate": (api.calibrate, display.calibration),
     "search": (api.run_search, display.search),
-    "fit": (api.fit, display.fit),
+    "fit": (api.fit, display_fit.fit),
     "holdout": (api.holdout, display.holdout),
     "run": (api.run, display.run),
     "schedule": (api.schedule, display.schedule),

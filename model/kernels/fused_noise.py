@@ -13,8 +13,8 @@ from dropout_decay.model.kernels.interface import NOISE_LEVELS, Site
 
 Decorator = Callable[[Callable[..., Any]], Any]
 jit: Decorator = triton.jit
-# Otherwise Triton compiles again for site 1 and for multiples of 16.
-jit_for_any_site: Decorator = triton.jit(do_not_specialize=["site"])
+# Otherwise Triton compiles again for site 1, for multiples of 16, and for each alignment of the rates.
+jit_for_any_site: Decorator = triton.jit(do_not_specialize=["site", "rates"])
 LEVELS = tl.constexpr(NOISE_LEVELS)
 
 
@@ -22,7 +22,7 @@ def site_arguments(site: Site | None) -> dict[str, object]:
     """What a kernel needs to apply dropout; None compiles it out."""
     if site is None:
         return {"rates": None, "keys": None, "site": 0}
-    return {"rates": site.dropout.rates, "keys": site.dropout.keys, "site": site.number}
+    return {"rates": site.rates, "keys": site.dropout.keys, "site": site.number}
 
 
 @jit

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dropout_decay.model.protocol import Protocol
 from dropout_decay.model.randomness import Keys
+from dropout_decay.schedules.schedule import SITES
 
 NORM_EPSILON = 1e-6
 LOGIT_CAP = 15.0
@@ -17,6 +18,7 @@ ADAM_BETAS = (0.9, 0.95)
 ADAM_EPSILON = 1e-8
 # Noise has 16 bits, so a rate acts as the nearest multiple of 1/65536.
 NOISE_LEVELS = 2**16
+SITES_PER_LAYER = 3
 
 Saved = tuple[Tensor, ...]
 
@@ -25,16 +27,21 @@ Saved = tuple[Tensor, ...]
 class Dropout:
     """One step's dropout. The keys are on the host for generators, and on the device for captured graphs."""
 
-    rates: Tensor  # [M]
+    rates: Tensor  # [kinds of site, M], in the order of `SITES`
     keys: Tensor  # [M], int64
     host_keys: Keys
 
 
 class Site(NamedTuple):
-    """A place in the model where dropout applies."""
+    """A place where dropout applies: 0 is the embedding, and then each layer's attention and two branches."""
 
     dropout: Dropout
     number: int
+
+    @property
+    def rates(self) -> Tensor:
+        kind = "embedding" if self.number == 0 else "attention" if self.number % SITES_PER_LAYER == 1 else "residual"
+        return self.dropout.rates[SITES.index(kind)]
 
 
 class Normed(NamedTuple):

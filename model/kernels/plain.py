@@ -55,7 +55,7 @@ class PlainKernels(Kernels):
         shape = (like.numel() // len(keys) // like.shape[-1], like.shape[-1])
         drawn = {key: self.noise(key, site.number, shape, like.device) for key in set(keys)}
         noise = drawn[keys[0]] if len(drawn) == 1 else torch.stack([drawn[key] for key in keys])
-        threshold = ((site.dropout.rates - 0.5) * NOISE_LEVELS).to(noise.dtype).view(-1, 1, 1)
+        threshold = ((site.rates - 0.5) * NOISE_LEVELS).to(noise.dtype).view(-1, 1, 1)
         if noise.is_floating_point():
             return (noise >= threshold).to(like.dtype).view_as(like)
         # A comparison is only vectorised on a CPU when it writes its operands' type.
@@ -64,7 +64,7 @@ class PlainKernels(Kernels):
 
     @staticmethod
     def _keep_rate(site: Site) -> Tensor:
-        return (1 - site.dropout.rates).view(-1, 1, 1)
+        return (1 - site.rates).view(-1, 1, 1)
 
     def add_norm(self, stream: Tensor, branch: Tensor, site: Site | None) -> Normed:
         if site is None:

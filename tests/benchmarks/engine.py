@@ -87,8 +87,7 @@ def contend(args, engine):
     if contender == "product":
         wait_for_turn()
         seconds = {
-            f"{n} at once": [measure_cost(protocol, n, engine, args.seconds).step_seconds for _ in range(REPEATS)]
-            for n in run_counts
+            f"{n} at once": [measure_cost(protocol, n, engine, REPEATS * args.seconds).step_seconds] for n in run_counts
         }
     else:
         trainer = baseline_trainer(args.baseline, protocol, engine.kind, contender)
@@ -164,7 +163,7 @@ def main():
     parser.add_argument("--device", default="auto")
     parser.add_argument("--cases", nargs="+")
     parser.add_argument("--modes", nargs="*")
-    parser.add_argument("--seconds", type=float, default=1.0, help="for each of three timings")
+    parser.add_argument("--seconds", type=float, default=1.0, help="a third of the time for which each is timed")
     parser.add_argument("--command", metavar="CORPUS")
     parser.add_argument("--output-dir", help="keep the command's results here")
     parser.add_argument("--contend", nargs=2, help=argparse.SUPPRESS)

@@ -67,28 +67,31 @@ class Ordinary(nn.Module):
         return F.cross_entropy(logits.transpose(1, 2), windows[:, 1:])
 
 
-def dropout_like_the_trainers(rate, key):
+def dropout_like_the_trainers(rates, key):
     """Sites are numbered in the order in which a forward pass meets them."""
-    sites = iter(range(1000))
+    sites, (embedding, attention, residual) = iter(range(1000)), rates
 
     def drop(values):
-        noise = host_noise(key, next(sites), (values[..., 0].numel(), values.shape[-1]), values.device)
+        site = next(sites)
+        rate = embedding if site == 0 else attention if values.ndim == 4 else residual
+        noise = host_noise(key, site, (values[..., 0].numel(), values.shape[-1]), values.device)
         return values * (noise.view_as(values) >= (rate - 0.5) * 65536) / (1 - rate)
 
     return drop
 
 
-@pytest.mark.parametrize("rates", [(0.0, 0.0), (0.125, 0.5)])
+@pytest.mark.parametrize("rates", [[(0, 0, 0), (0, 0, 0)], [(0.125, 0.125, 0.125), (0.5, 0.25, 0.0625)]])
 @pytest.mark.parametrize("clip", [0.0, 0.5, 100.0])
 def test_losses_and_updates_match(rates, clip):
-    protocol, seeds, lrs, decays = SMALL.replace(grad_clip=clip), (1, 2), (3e-3, 1e-2), (0.1, 0.7)
+    protocol, seeds, lrs, decays = SMALL.replace(grad_clip=clip), (1, 2), (3e-4, 1e-3), (0.1, 5.0)
     tokens = torch.from_numpy(random_splits().train.astype(np.int64))
     stack = Stack(protocol, seeds, tokens, FLOAT32)
     models = [Ordinary(protocol) for _ in seeds]
-    for member, model in enumerate(models):
-        model.load_state_dict(model.layout_of(stack, member))
+    initial = [model.layout_of(stack, member) for member, model in enumerate(models)]
+    for model, weights in zip(models, initial, strict=True):
+        model.load_state_dict(weights)
     n_steps = protocol.stage_steps + 3  # more than one upload of the plan
-    list(stack.train(n_steps, CAP, rates, lrs, decays))
+    list(stack.train(n_steps, CAP, np.array(rates).T[:, None], lrs, decays))
 
     offsets, probe = torch.arange(protocol.block_size + 1), torch.tensor([[5, 100, 333]])
     for member, model in enumerate(models):
@@ -101,7 +104,10 @@ def test_losses_and_updates_match(rates, clip):
             if clip:
                 nn.utils.clip_grad_norm_(model.parameters(), clip)
             optimizer.step()
-        torch.testing.assert_close(model.layout_of(stack, member), dict(model.state_dict()), atol=1e-4, rtol=0)
+        # By norm, since AdamW magnifies rounding in the rare gradient that is near its epsilon.
+        for name, ours in model.layout_of(stack, member).items():
+            expected = model.get_parameter(name)
+            assert (ours - expected).norm() < 3e-4 * (expected - initial[member][name]).norm(), name
         expected = model(tokens[probe[0][:, None] + offsets]).item()
         assert stack.evaluate(probe)[member].item() == pytest.approx(expected, abs=2e-5)
 

@@ -13,7 +13,7 @@ from dropout_decay.model.engine import choose_engine, present_devices
 from dropout_decay.model.kernels.plain import PlainKernels
 from dropout_decay.model.run import Run
 from dropout_decay.model.stack import Stack
-from dropout_decay.model.training import load_tokens, train_stack
+from dropout_decay.model.training import Checkpoints, Course, load_tokens, train_stack
 from dropout_decay.schedules.schedule import Schedule
 from dropout_decay.studies.doctor import require_sound
 from tests.support import BFLOAT16, FLOAT32, PORTABLE, SMALL, TRITON, random_splits
@@ -84,7 +84,9 @@ class MpsHazards(TorchDispatchMode):
 def test_the_mps_configuration_avoids_its_hazards_and_never_reads_from_the_device(seeds):
     runs = [Run(Schedule("decay", (0.3, 0.1 * index)), seed) for index, seed in enumerate(seeds)]
     with MpsHazards() as watched:
-        losses = train_stack(SMALL, load_tokens(SMALL, random_splits(), PORTABLE), runs, PORTABLE)
+        losses = train_stack(
+            Course(SMALL, load_tokens(SMALL, random_splits(), PORTABLE), PORTABLE, range(2), Checkpoints()), runs
+        )
     assert watched.reads == 0
     assert all(of.final < of.val[0] < 5.6 for of in losses)
 

@@ -36,7 +36,7 @@ def test_losses_do_not_depend_on_stack_mates(engine, rounding):
 
 
 def test_the_same_job_gives_the_same_bits_on_a_cpu():
-    assert train() == train()
+    assert repr(train()) == repr(train())
 
 
 def test_lanes_change_nothing_and_leave_torch_as_it_was():

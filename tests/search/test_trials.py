@@ -31,7 +31,7 @@ def test_a_trial_records_its_schedule_stage_losses_and_mean_final_loss(one_cell,
     assert [trial.state.name for trial in found] == ["COMPLETE"] * 8
     assert found[0].user_attrs["dropout"] == pytest.approx(PUBLISHED.rates(one_cell.protocol.stages), abs=0.03)
     for trial in found:
-        rows = table[table.schedule == f"trial_{trial.number}"].groupby("stage")
+        rows = table[(table.schedule == f"trial_{trial.number}") & (table.role == "search")].groupby("stage")
         assert set(rows.size()) == {2}
         assert trial.intermediate_values == pytest.approx(rows.val_loss.mean().to_dict())
         assert trial.value == trial.intermediate_values[3]
@@ -41,7 +41,7 @@ def test_a_trial_records_its_schedule_stage_losses_and_mean_final_loss(one_cell,
 @pytest.mark.parametrize("sampler", SAMPLERS)
 def test_an_interrupted_study_resumes_with_the_same_trials(one_cell, tmp_path, monkeypatch, sampler):
     settings = {"sampler": sampler, "device": "cpu"}
-    run_search(one_cell, output_dir=tmp_path / "unbroken", **settings)
+    run_search(one_cell, output_dir=tmp_path / "unbroken", cache_dir=tmp_path / "other", **settings)
     train, calls = Runner.train, []
 
     def interrupt_second_batch(*arguments):

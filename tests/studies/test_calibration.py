@@ -17,7 +17,7 @@ def test_the_folder_holds_the_studies_tables_and_a_formula_with_its_provenance(c
     names = {path.name for path in calibration.output_dir.iterdir()}
     assert {"study.db", "results.parquet", "formula.json", "holdout.json", "study.resolved.toml"} <= names
     frozen = load_formula(calibration.formula)
-    assert frozen.formula == calibration.fitted
+    assert frozen.formula == calibration.fit.fitted
     assert [corpus.fingerprint for corpus in frozen.corpora] == [prepare(tiny).fingerprint]
     assert {cell.protocol_fingerprint for cell in frozen.cells} == {
         protocol.fingerprint for _, protocol in load_study(tiny).search_cells()
@@ -37,13 +37,13 @@ def test_the_same_command_again_trains_nothing(calibration, tiny, monkeypatch, c
 @pytest.mark.parametrize("source", [".", "results.parquet", "results.csv"])
 def test_fit_alone_gives_the_same_formula_and_leaves_out_the_holdout(calibration, tmp_path, source):
     report = fit(calibration.output_dir / source, tmp_path / "again.json")
-    assert (report.fitted, report.n_cells) == (calibration.fitted, 3)
+    assert (report.fitted, report.n_cells) == (calibration.fit.fitted, 3)
 
 
 def test_status_counts_the_runs(calibration):
     found = status(calibration.output_dir)
     assert [(of.role, of.runs_finished) for of in found.cells if of.role != "selection"] == [
-        *[("search", 8)] * 3,
+        *[("search", 8), ("confirm", 6)] * 3,
         ("claim", 12),
     ]
     assert found.formula == calibration.formula
@@ -64,7 +64,7 @@ def test_a_preset_printed_as_toml_loads_as_itself(cli, tmp_path, name):
 
 def test_a_dry_run_counts_the_runs_and_writes_nothing(cli, tiny, tmp_path):
     plan = strict_json(cli("calibrate", tiny, "--dry-run", "--json"))
-    assert [(cell["role"], cell["runs"]) for cell in plan["cells"]] == [*[("search", 8)] * 3, ("holdout", 15)]
+    assert [(cell["role"], cell["runs"]) for cell in plan["cells"]] == [*[("search", 14)] * 3, ("holdout", 15)]
     assert plan["seconds"] > 0 and plan["memory_bytes"] > 0
     assert "static_0.14" in cli("run", tiny, "--dry-run")
     assert list(tmp_path.iterdir()) == []
@@ -81,9 +81,9 @@ def test_the_dashboard_shows_the_studies_in_a_browser(calibration):
             page.route(lambda url: not url.startswith(address), lambda route: route.abort())
             page.goto(address)
             for searched in calibration.studies:
-                expect(page.get_by_text(searched.cell)).to_be_visible(timeout=30_000)
-            page.get_by_text(calibration.studies[0].cell).click()
-            expect(page.get_by_text(f"{calibration.studies[0].best_loss}"[:8]).first).to_be_visible(timeout=30_000)
+                expect(page.get_by_text(searched.name)).to_be_visible(timeout=30_000)
+            page.get_by_text(calibration.studies[0].name).click()
+            expect(page.get_by_text(f"{calibration.studies[0].winner_loss}"[:8]).first).to_be_visible(timeout=30_000)
             expect(page.locator(".js-plotly-plot .trace").first).to_be_attached(timeout=30_000)
         finally:
             server.terminate()

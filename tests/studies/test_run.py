@@ -43,7 +43,7 @@ def test_static_rates_may_be_given_with_no_value(cli, tiny):
 
 
 def test_the_summary_and_both_tables_follow_from_the_runs(tiny, tmp_path):
-    report = run(tiny, dropout_rates=[0, 0.2, 0.9], decays={"=1+1": [0.4, 0.2, 0]}, output_dir=tmp_path)
+    report = run(tiny, dropout_rates=[0, 0.2, 0.9], schedules={"=1+1": [0.4, 0.2, 0]}, output_dir=tmp_path)
     by_name = {of.schedule: [one for one in report.runs if one.schedule == of.schedule] for of in report.summary}
     finals = {name: [one.val_loss[-1] for one in runs] for name, runs in by_name.items()}
     best = min(list(finals)[:3], key=lambda name: sum(finals[name]))
@@ -102,7 +102,7 @@ def test_diverged_runs_are_null_in_json_and_named_in_the_table(cli, tiny):
 )
 def test_a_published_preset_runs_on_another_corpus_beside_its_figures(cli, workspace, name, n_runs):
     settings = load_study(name).run
-    assert (len(settings.dropout_rates) + len(settings.decays)) * len(settings.seeds) == n_runs
+    assert (len(settings.dropout_rates) + len(settings.schedules)) * len(settings.seeds) == n_runs
     flags = [*SHRUNK.split(), "--stream-token-caps", 100, 200, 300, 400, 500, "--stage-steps", 1]
     out = cli("run", name, "--corpus", workspace / "first.txt", "--models", "1x2x16", "--seeds", 1, *flags)
     assert all(f"{loss.mean:.4f}" in out for loss in settings.published.losses.values())

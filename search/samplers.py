@@ -1,0 +1,68 @@
+"""The sampler for each trial."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from optuna import samplers
+
+from dropout_decay.schedules.errors import InputError
+from dropout_decay.schedules.family import Range
+from dropout_decay.schedules.files import content_hash
+from dropout_decay.schedules.schedule import Stage
+from dropout_decay.schedules.space import Space
+from dropout_decay.search.guided import GuidedSampler
+from dropout_decay.search.settings import SearchSettings
+
+LARGEST_GRID = 100_000
+
+
+class _Grid(samplers.GridSampler):
+    def after_trial(self, *args: object, **kwargs: object) -> None:
+        """Optuna's would stop the study once the grid is used up, which raises under ask and tell."""
+
+
+def grid_of(ranges: Mapping[str, Range], n_points: int) -> dict[str, list[float]]:
+    grid = {name: np.unique(np.linspace(*bounds, n_points)).tolist() for name, bounds in ranges.items()}
+    if (size := math.prod(map(len, grid.values()))) > LARGEST_GRID:
+        raise InputError(f"The grid has {size:,} points, over {LARGEST_GRID:,}. Lower grid_points, or change sampler.")
+    return grid
+
+
+@dataclass(frozen=True)
+class Samplers:
+    """A new sampler for each trial: a single seeded one would repeat its first trials after a resume."""
+
+    settings: SearchSettings
+    space: Space
+    stages: Sequence[Stage]
+    centre: Sequence[float]
+    study_key: str
+
+    def _seed(self, *purpose: int) -> int:
+        return int(content_hash([self.settings.seed, self.study_key, *purpose])[:8], 16)
+
+    def for_trial(self, number: int) -> samplers.BaseSampler:
+        settings, ranges, seed = self.settings, self.space.ranges(self.stages), self._seed(number)
+        # The guided sampler models one cell's loss in its rates. Anything wider is left to Optuna's GP.
+        has_rates_alone = settings.scope == "cell" and ranges == self.space.family.ranges(self.stages)
+        match settings.sampler:
+            case "guided" if has_rates_alone:
+                return GuidedSampler(self.space.family, self.stages, self.centre, seed=seed)
+            case "guided" | "gp":
+                return samplers.GPSampler(seed=seed, n_startup_trials=settings.batch)
+            case "tpe":
+                return samplers.TPESampler(seed=seed, n_startup_trials=settings.batch, multivariate=True)
+            case "cmaes":
+                return samplers.CmaEsSampler(seed=seed, warn_independent_sampling=False)
+            case "qmc":
+                # This and the grid keep their place in the study, and need one order throughout.
+                fallback = samplers.RandomSampler(seed=seed)
+                return samplers.QMCSampler(
+                    seed=self._seed(), scramble=True, independent_sampler=fallback, warn_independent_sampling=False
+                )
+            case "grid":
+                return _Grid(grid_of(ranges, settings.grid_points), seed=self._seed())
+            case "random":
+                return samplers.RandomSampler(seed=seed)
