@@ -48,7 +48,7 @@ class _Block:
         return np.repeat([*np.exp(log_spreads[1:]), _DEPTH_SPREAD, 1.0], self._group_sizes)
 
     def polynomials(self, unknowns: Floats) -> Floats:
-        return self._origin + (self._directions @ unknowns).T
+        return np.asarray(self._origin + (self._directions @ unknowns).T)
 
     def bottoms(self, unknowns: Floats) -> Floats:
         return self._bottom_origin + unknowns[self.n_own :].T @ self._bottom_slopes

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -97,7 +98,8 @@ def _cell_runs(name: str, corpus: str, rows: pd.DataFrame, notes: list[str]) -> 
 
 def gather(sources: Sequence[Path], encoding: str = "utf-8-sig", only: Collection[str] | None = None) -> Evidence:
     """`only` keeps the search trials of those cells."""
-    evidence, frames, known_corpora = Evidence(), [], {}
+    evidence, frames = Evidence(), []
+    known_corpora: dict[str, Any] = {}
     for index, source in enumerate(sources):
         if source.is_dir():
             ledger = Ledger(source)
@@ -137,7 +139,7 @@ def gather(sources: Sequence[Path], encoding: str = "utf-8-sig", only: Collectio
             CellRecord(
                 name=cell.name,
                 stages=cell.stages,
-                seeds=sorted(set(cell.seeds.tolist())),
+                seeds=tuple(np.unique(cell.seeds).tolist()),
                 n_runs=len(cell.seeds),
                 model=_label(rows, "model"),
                 corpus_fingerprint=fingerprint,

@@ -67,13 +67,13 @@ def fit_formula(evidence: Evidence, forms: Sequence[Form] | None = None) -> tupl
         input_ranges=input_ranges([stage for cell in cells for stage in cell.stages]),
         explained_variance=fit.explained_variance,
         summary=FitSummary(
-            forms=scores,
+            forms=tuple(scores),
             coefficients=bootstrap.coefficients(),
             rates=bootstrap.rates(),
             next_cell=bootstrap.next_cell(),
         ),
         versions=versions(),
-        cells=evidence.records,
-        corpora=evidence.corpora,
+        cells=tuple(evidence.records),
+        corpora=tuple(evidence.corpora),
     )
     return frozen, [*evidence.notes, *notes]

@@ -46,12 +46,19 @@ class _Candidate:
     def regret(self) -> float:
         return float(np.mean(list(self.regrets.values())))
 
+    @property
+    def fitted_loss(self) -> float:
+        regression = self.regression
+        return float(regression.surfaces(clamped_rates(regression.values, regression.parameters)).mean())
+
     def clearly_beats(self, simpler: "_Candidate") -> bool:
         savings = simpler.losses - self.losses
         # The runs' noise reaches all cells together through the shared bowl, so it does not average out.
         variance = savings.mean(1).var() + savings.mean(0).var(ddof=1) / savings.shape[1]
-        least = max(_LEAST_SAVING * (self.n_terms - simpler.n_terms), _STANDARD_ERRORS * variance**0.5)
-        return bool(simpler.regret - self.regret > least)
+        least = _LEAST_SAVING * (self.n_terms - simpler.n_terms)
+        # Among a few cells, a needless term can win the left-out ones by luck; it then saves nothing on the rest.
+        fits_better = simpler.fitted_loss - self.fitted_loss > least
+        return bool(fits_better and simpler.regret - self.regret > max(least, _STANDARD_ERRORS * variance**0.5))
 
 
 def _groupings(cells: Sequence[CellRuns]) -> dict[str, list[int]]:

@@ -15,6 +15,9 @@ from dropout_decay.search.surfaces import Surfaces
 RESTRAINT = 1.0
 # Settles, at the published values, what the cells leave open: a clamp that no rate reaches, say.
 _RIDGE = 1e-4
+# A form that misses its targets would bend its slopes to suit the most extreme cells. So the slopes are drawn
+# towards the published ones by this multiple of the squared misses: not at all, if the form is exactly right.
+_SHRINKAGE = 3.0
 _FLOOR_BOUNDS = (0.0, 0.1)
 _LOWEST_CEILING = 0.5
 _MOST_STEPS = 40
@@ -50,9 +53,15 @@ class Regression:
         # The clamps leave flat regions, so it starts both from the published formula and from the targets.
         nearest = np.linalg.lstsq(self.values.reshape(-1, len(form)), surfaces.targets.ravel())[0]
         starts = np.array([self._published, [*nearest, *self._published[-2:]]])
-        weights = np.ones((len(starts), len(surfaces.cells)))
-        ends = self.solve(surfaces, weights, starts)
-        self.parameters = ends[[np.argmin(self._cost(surfaces, weights, ends))]]
+        is_slope = np.array([name not in ("intercept", "last_stage") for name in form] + [False, False])
+        self._ridges = np.full(len(is_slope), _RIDGE)
+        self._ridges += is_slope * _SHRINKAGE * self._misses(surfaces, self._best_from(starts)).sum()
+        self.parameters = self._best_from(starts)
+
+    def _best_from(self, starts: Floats) -> Floats:
+        weights = np.ones((len(starts), len(self.surfaces.cells)))
+        ends = self.solve(self.surfaces, weights, starts)
+        return ends[[np.argmin(self._cost(self.surfaces, weights, ends))]]
 
     def formula(self, ramp: float) -> Formula:
         *coefficients, floor, ceiling = self.parameters[0].tolist()
@@ -62,11 +71,15 @@ class Regression:
     def bounded(self, parameters: Floats) -> Floats:
         return parameters.clip(self._lowest, self._highest)
 
-    def _cost(self, surfaces: Surfaces, weights: Floats, parameters: Floats) -> Floats:
+    def _misses(self, surfaces: Surfaces, parameters: Floats) -> Floats:
+        """[versions, cells]: the squared distance of the rates from their targets."""
         rates = clamped_rates(self.values, parameters)
-        distances = (surfaces.is_stage * (rates - surfaces.targets) ** 2).sum(-1)
-        by_cell = surfaces(rates) / self.surfaces.mean_curvature + RESTRAINT * distances
-        return np.asarray((weights * by_cell).sum(-1) + _RIDGE * ((parameters - self._published) ** 2).sum(-1))
+        return np.asarray((surfaces.is_stage * (rates - surfaces.targets) ** 2).sum(-1))
+
+    def _cost(self, surfaces: Surfaces, weights: Floats, parameters: Floats) -> Floats:
+        losses = surfaces(clamped_rates(self.values, parameters)) / self.surfaces.mean_curvature
+        by_cell = losses + RESTRAINT * self._misses(surfaces, parameters)
+        return np.asarray((weights * by_cell).sum(-1) + (parameters - self._published) ** 2 @ self._ridges)
 
     def solve(self, surfaces: Surfaces, weights: Floats, start: Floats) -> Floats:
         """Gauss-Newton for every version at once, each with its own weights [versions, cells]."""
@@ -91,8 +104,8 @@ class Regression:
         pull = surfaces.slope(rates) / self.surfaces.mean_curvature / 2 + RESTRAINT * (rates - surfaces.targets)
         by_stage = len(weights), surfaces.is_stage.size, -1
         weighted = (weights[..., None, None] * slopes).reshape(by_stage).swapaxes(1, 2)
-        gradient = (weighted @ pull.reshape(by_stage))[..., 0] + _RIDGE * (parameters - self._published)
+        gradient = (weighted @ pull.reshape(by_stage))[..., 0] + self._ridges * (parameters - self._published)
         is_free = np.where(gradient > 0, parameters > self._lowest, parameters < self._highest)
         hessian = weighted @ (metric @ slopes).reshape(by_stage) * (is_free[:, None] & is_free[..., None])
-        hessian += _RIDGE * np.eye(parameters.shape[1])
+        hessian += np.diag(self._ridges)
         return np.asarray(-np.linalg.solve(hessian, (gradient * is_free)[..., None])[..., 0])

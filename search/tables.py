@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -21,7 +22,7 @@ _FRACTIONS = ("dropout", "val_loss", "difficulty", "ramp")
 _OPTIONAL_NUMBERS = ("difficulty", "ramp", "varies_other_knobs")
 _TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _NO_VALUE = {"", "nan", "na", "n/a", "#n/a", "null", "none", "-"}
-_GROUPED = re.compile(r"\d{1,3}([,.' \u00a0\u202f])\d{3}(?:\1\d{3})*")
+_GROUPED = re.compile(r"\d{1,3}([,.' ])\d{3}(?:\1\d{3})*")
 
 
 def _column_name(heading: str) -> str:
@@ -35,7 +36,7 @@ def _missing_columns(path: Path, headings: Iterable[str]) -> InputError:
 
 def _number(text: str, *, is_whole: bool) -> float:
     """Nothing is ambiguous here: counts have no fraction, and rates and losses never reach a thousand."""
-    text = text.strip().replace("−", "-")
+    text = unicodedata.normalize("NFKC", text).strip().replace("−", "-")
     if text.lower() in _NO_VALUE:
         return math.nan
     if is_whole and (grouped := _GROUPED.fullmatch(text)):
@@ -112,5 +113,7 @@ def read_results(path: Path, encoding: str = "utf-8-sig") -> pd.DataFrame:
     for name, (is_valid, rule) in rules.items():
         if not is_valid.all():
             place = (~is_valid).idxmax()
-            raise InputError(f"{path}, {place}: {name} must be {rule}, not '{frame[name][place]}'.")
+            raise InputError(f"{path}, {place}: {name} must be {rule}, not '{frame[name][~is_valid].iloc[0]}'.")
+    # A spreadsheet may save run 12 as 12.0 in some rows only.
+    frame["run"] = _texts(frame["run"]).str.replace(r"^(\d+)[.,]0$", r"\1", regex=True)
     return frame.astype({"cell": str, "run": str} | dict.fromkeys(("seed", *_COUNTS), "int64"))

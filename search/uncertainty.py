@@ -37,14 +37,14 @@ class Bootstrap:
         intervals = _intervals(self._regression.parameters[0], self._parameters)
         return dict(zip(self._regression.form, intervals[:-2], strict=True))
 
-    def rates(self) -> list[RateIntervals]:
+    def rates(self) -> tuple[RateIntervals, ...]:
         """Of each fitted cell, then of the reference protocol."""
         rates = []
         for name, stages in self._protocols():
             values = self._values(stages)
             fitted, drawn = (clamped_rates(values, of)[:, 0] for of in (self._regression.parameters, self._parameters))
             rates.append(RateIntervals(name=name, rates=_intervals(fitted[0], drawn)))
-        return rates
+        return tuple(rates)
 
     def next_cell(self) -> NextCell:
         """The cell that would most shrink the variance of the rates, half for the reference protocol's."""
@@ -86,12 +86,12 @@ class Bootstrap:
         return np.asarray(slopes.T @ slopes)
 
 
-def _intervals(estimates: Floats, drawn: Floats) -> list[Interval]:
+def _intervals(estimates: Floats, drawn: Floats) -> tuple[Interval, ...]:
     lows, highs = np.percentile(drawn, _PERCENTILES, axis=0, method="weibull")
-    return [
+    return tuple(
         Interval(estimate=estimate, low=min(low, estimate), high=max(high, estimate))
         for estimate, low, high in zip(estimates, lows, highs, strict=True)
-    ]
+    )
 
 
 def _scaled(stages: Sequence[Stage], size: float, caps: float, steps: float) -> list[Stage]:

@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,8 @@ import torch
 from dropout_decay import Protocol
 from dropout_decay.data.splitting import Splits
 from dropout_decay.model.engine import Engine
+from dropout_decay.schedules.formula import PUBLISHED
+from dropout_decay.studies.freezing import fit_and_freeze
 
 TINY_STUDY = """\
 corpus = "first.txt"
@@ -96,15 +99,21 @@ PLANTED_CELLS = [
 ]  # fmt: skip
 
 
-def planted_table(formula, protocols=PLANTED_CELLS, n_runs=40, noise=0.0, seed=0):
-    """Final loss is a bowl about the formula's rates. Earlier losses prefer less dropout, as real ones do."""
+def planted_table(formula, protocols=PLANTED_CELLS, n_runs=40, noise=0.0, seed=0, scatter=0.0, difficulty=None):
+    """Final loss is a bowl about the formula's rates. Earlier losses prefer less dropout, as real ones do.
+
+    `scatter` moves each cell's best rates off the formula: all stages together, and each on its own.
+    """
     rng, rows = np.random.default_rng(seed), []
     for number, protocol in enumerate(protocols):
-        best, weights = np.array(formula.rates(protocol.stages)), np.linspace(0.3, 1, protocol.n_stages)
+        stages = [replace(stage, difficulty=difficulty) for stage in protocol.stages]
+        best, weights = np.array(formula.rates(stages)), np.linspace(0.3, 1, protocol.n_stages)
+        if scatter:
+            best += scatter * (rng.normal() + rng.normal(size=protocol.n_stages))
         for run in range(n_runs):
             rates = rng.uniform(0, 0.7, protocol.n_stages)
             final = 4 + 0.1 * number + weights @ (rates - best) ** 2 + noise * rng.normal()
-            for index, stage in enumerate(protocol.stages):
+            for index, stage in enumerate(stages):
                 rows.append(
                     {
                         "cell": f"planted/{number}",
@@ -118,4 +127,21 @@ def planted_table(formula, protocols=PLANTED_CELLS, n_runs=40, noise=0.0, seed=0
                         "val_loss": final if index + 1 == protocol.n_stages else 6 + rates[index],
                     }
                 )
-    return pd.DataFrame(rows)
+    return pd.DataFrame(rows).assign(**{} if difficulty is None else {"difficulty": difficulty})
+
+
+def planted_coverage(folder, repeats, **design):
+    """The shares of 95% intervals that hold a planted truth, and of fits that come back in its form."""
+    planted = PUBLISHED.replace(coefficients={"capacity": 0.2, "repetition": 0.2, "intercept": -0.18})
+    protocols = design.get("protocols", PLANTED_CELLS)
+    true_rates = [rate for protocol in (*protocols, Protocol()) for rate in planted.rates(protocol.stages)]
+    hits = {"coefficients": [], "rates": [], "form": []}
+    for seed in range(repeats):
+        planted_table(planted, noise=0.003, seed=seed, **design).to_parquet(folder / "planted.parquet")
+        summary = fit_and_freeze([folder / "planted.parquet"], folder / "planted.json").summary
+        coefficients = [(of, planted.coefficients.get(name, 0)) for name, of in summary.coefficients.items()]
+        rates = zip((of for cell in summary.rates for of in cell.rates), true_rates, strict=True)
+        hits["coefficients"] += [of.low <= truth <= of.high for of, truth in coefficients]
+        hits["rates"] += [of.low <= truth <= of.high for of, truth in rates]
+        hits["form"].append(summary.coefficients.keys() == planted.coefficients.keys())
+    return {name: float(np.mean(values)) for name, values in hits.items()}

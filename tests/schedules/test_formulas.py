@@ -1,12 +1,14 @@
 import json
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dropout_decay import InputError, load_formula, schedule
-from dropout_decay.schedules.formula import PUBLISHED
-from dropout_decay.schedules.frozen import FrozenFormula
+from dropout_decay.schedules.formula import PUBLISHED, TERMS, check_form
+from dropout_decay.schedules.frozen import SHIPPED, FrozenFormula
+from dropout_decay.schedules.schedule import Stage
 
 
 @pytest.mark.parametrize(
@@ -58,3 +60,46 @@ def test_a_changed_file_is_refused(saved, damage, message):
     saved.write_text(damage(saved.read_text()))
     with pytest.raises(InputError, match=message):
         load_formula(saved)
+
+
+STAGE = Stage(params=100_000, unique_tokens=1000, sampled_tokens=10_000, number=1, n_stages=4, difficulty=2.0)
+
+
+def test_each_terms_value():
+    assert {name: term.value(STAGE) for name, term in TERMS.items()} == {
+        "capacity": 2,
+        "repetition": 1,
+        "saturating_repeats": 0.4,
+        "last_stage": 0,
+        "time_left": 0.75,
+        "difficulty": -0.5,
+        "intercept": 1,
+    }
+    assert TERMS["last_stage"].value(replace(STAGE, number=4)) == 1
+
+
+def test_a_formula_with_difficulty_asks_for_a_corpus():
+    formula = PUBLISHED.replace(coefficients={"difficulty": 0.2, "intercept": 0.3})
+    assert formula.needs_corpus and not PUBLISHED.needs_corpus
+    assert formula.rates([STAGE]) == pytest.approx([0.2])
+    with pytest.raises(InputError, match="--corpus"):
+        formula.rates([replace(STAGE, difficulty=None)])
+
+
+def test_a_ramp_reaches_the_schedule_and_the_text():
+    ramped = PUBLISHED.replace(ramp=0.5)
+    assert ramped.schedule([STAGE], "ramped").ramp == 0.5
+    assert "ramp of 0.5" in str(ramped) and "ramp" not in str(PUBLISHED)
+
+
+def test_a_form_is_checked_and_put_in_order():
+    assert check_form(["last_stage", "capacity", "capacity"]) == ("capacity", "last_stage", "intercept")
+    with pytest.raises(InputError, match="Did you mean 'last_stage'"):
+        check_form(["laststage"])
+    with pytest.raises(InputError, match="a list of one or more terms"):
+        check_form("capacity")
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_shipped_formulas_need_no_corpus(name):
+    assert not load_formula(name).formula.needs_corpus

@@ -42,6 +42,8 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, text):
         (TABLE.assign(dropout=TABLE.dropout + 1), "line 2: dropout must be at least 0 and below 1"),
         (TABLE.assign(params="many"), "line 2: params is 'many', not a number"),
         (TABLE.assign(stage=TABLE.stage - 1), "stage must be a whole number from 1"),
+        (TABLE.assign(ramp=2), "line 2: ramp must be from -1 to 1"),
+        (TABLE.assign(varies_other_knobs=2), "varies_other_knobs must be True or False"),
         (TABLE.assign(format_version=2), "format version 2"),
     ],
 )
@@ -55,3 +57,10 @@ def test_a_cut_parquet_file_is_named(tmp_path):
     (tmp_path / "cut.parquet").write_bytes(TABLE.to_parquet()[:-100])
     with pytest.raises(InputError, match=r"cut\.parquet is cut short"):
         read_results(tmp_path / "cut.parquet")
+
+
+def test_optional_columns_are_read_as_numbers(tmp_path):
+    table = TABLE[:3].assign(difficulty=2.125, ramp=[0.5, None, -1], varies_other_knobs=["TRUE", "False", ""])
+    table.to_csv(tmp_path / "results.csv", sep=";", decimal=",")
+    read = read_results(tmp_path / "results.csv")[["difficulty", "ramp", "varies_other_knobs"]]
+    assert read.fillna(0).to_numpy().tolist() == [[2.125, 0.5, 1], [2.125, 0, 0], [2.125, -1, 0]]
