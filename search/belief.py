@@ -3,9 +3,10 @@
     final loss = level + depth × (d' H d + a smooth departure from the bowl) + luck,    d = rates − bottom
 
 For a known depth and an uncertain bottom this is a Gaussian process, whose mean is a bowl about the start.
-The belief is a mixture of such processes over depths, weighed by how well each explains the trials.
+The belief is a mixture of such processes over depths and noise levels, weighed by how well each explains the trials.
 """
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,15 +17,21 @@ from scipy.spatial.distance import cdist
 Floats = NDArray[np.float64]
 
 # The prior. docs/sampler.md says how it was chosen.
-_DEPTHS = np.geomspace(0.2, 6.4, 6)  # nats per squared change of a static rate
-_DEPTH_LOG_PRIOR = -0.5 * np.log(_DEPTHS / 1.2) ** 2
-_WEIGHT_GROWTH = 1.5  # the logarithm of how much more the end of a run weighs than its beginning
-_SUBSTITUTION = 0.2  # the share of a run over which one stage's dropout can stand in for another's
-_SMOOTH_SDS = (0.12, 0.08, 0.04)  # of the bottom's level, tilt and bend
-_STAGE_SD = 0.04  # of the bottom, in a single stage
-_CURVATURE_SD = 0.4
-_DEPARTURE_SD, _DEPARTURE_REACH = 0.005, 0.15
-_LUCK_SD = 0.002  # nats
+_HYPOTHESES = itertools.product(
+    np.geomspace(0.3, 9.6, 6),  # depth: nats per squared change of a static rate
+    (0.001, 0.0025),  # luck: nats at a depth of one; it grows with the depth's square root
+    (1.0, 5.0),  # misfit: scales the doubt about the bowl's shape, so that an unusual cell can overrule it
+)
+_DEPTHS, _LUCKS, _MISFITS = np.transpose(list(_HYPOTHESES))
+_LOG_PRIOR = -0.5 * np.log(_DEPTHS / 1.6) ** 2 - 6 * (_MISFITS > 1)  # a likelier misfit wastes runs on exploring
+_WEIGHT_GROWTH, _WEIGHT_POWER = 3.0, 3  # a stage's log weight is growth × position^power: the end matters most
+# Any stage's dropout can stand in a little for any other's, and more so within this share of a run.
+_COMMON, _SUBSTITUTION = 0.3, 0.2
+_SMOOTH_SDS = (0.07, 0.15, 0.08)  # of the bottom's level, tilt and bend
+_STAGE_SD = 0.06  # of the bottom, in a single stage
+_CURVATURE_SD = 0.25  # relative
+_DEPARTURE_SD, _DEPARTURE_REACH = 0.003, 0.15
+_LUCK_POWER = 3  # most luck comes late in a run
 _LEVEL_SD = 1.0  # nats
 
 _MOST_TRIALS = 96
@@ -53,8 +60,9 @@ class Prior:
     def __init__(self, start: Sequence[float]) -> None:
         self.start = np.array(start, dtype=float)
         time = positions(len(start))
-        weights = np.exp(_WEIGHT_GROWTH * time / 2)
-        curvature = np.outer(weights, weights) * np.exp(-np.abs(time - time[:, None]) / _SUBSTITUTION)
+        weights = np.exp(_WEIGHT_GROWTH * time**_WEIGHT_POWER / 2)
+        coupling = _COMMON + (1 - _COMMON) * np.exp(-np.abs(time - time[:, None]) / _SUBSTITUTION)
+        curvature = np.outer(weights, weights) * coupling
         self.curvature: Floats = curvature / curvature.sum()
         self.root = np.linalg.cholesky(self.curvature)
         smooth = np.polynomial.legendre.legvander(2 * time - 1, 2) * _SMOOTH_SDS
@@ -72,20 +80,23 @@ class Prior:
         return np.asarray(-2 * (rates - self.start) @ self.curvature @ self.bottom_spread)
 
     def covariance(self, some: Floats, others: Floats) -> Floats:
+        """[hypotheses, some, others]"""
         ours, theirs = self._whitened(some), self._whitened(others)
-        departure = _DEPARTURE_SD**2 * np.exp(-cdist(ours, theirs, "sqeuclidean") / (2 * _DEPARTURE_REACH**2))
-        curvature = (_CURVATURE_SD * ours @ theirs.T) ** 2
-        return np.asarray(self.slopes(some) @ self.slopes(others).T + curvature + departure)
+        nearness = np.exp(-cdist(ours, theirs, "sqeuclidean") / (2 * _DEPARTURE_REACH**2))
+        shared = shared_stages(some, others) / len(self.start)
+        return _combined(self.slopes(some) @ self.slopes(others).T, ours @ theirs.T, nearness, shared)
 
     def variance(self, rates: Floats) -> Floats:
-        return np.asarray(
-            (self.slopes(rates) ** 2).sum(1) + (_CURVATURE_SD * self.height(rates)) ** 2 + _DEPARTURE_SD**2
-        )
+        """[hypotheses, schedules]"""
+        ones = np.ones(len(rates))
+        return _combined((self.slopes(rates) ** 2).sum(1), self.height(rates), ones, ones)
 
 
-def _unscaled_covariance(some: Floats, others: Floats) -> Floats:
-    """The level, and the luck: each stage adds some, so runs that begin alike share part of theirs."""
-    return np.asarray(_LEVEL_SD**2 + _LUCK_SD**2 * (shared_stages(some, others) / some.shape[1]) ** 2)
+def _combined(of_bottom: Floats, products: Floats, nearness: Floats, shared: Floats) -> Floats:
+    """The covariance's terms, weighed for each hypothesis. Runs that begin alike share some of their luck."""
+    of_shape = (_CURVATURE_SD * products) ** 2 + _DEPARTURE_SD**2 * nearness
+    scales = np.column_stack([_DEPTHS**2, (_DEPTHS * _MISFITS) ** 2, _DEPTHS * _LUCKS**2])
+    return np.asarray(np.tensordot(scales, np.stack([of_bottom, of_shape, shared**_LUCK_POWER]), 1) + _LEVEL_SD**2)
 
 
 def _gaps(losses: Floats) -> Floats:
@@ -109,21 +120,17 @@ class Belief:
     def __init__(self, prior: Prior, finished: Floats, losses: Floats, pending: Floats) -> None:
         kept = _telling(losses)
         self.prior, self.known, n_finished = prior, np.vstack([finished[kept], pending[-_MOST_TRIALS:]]), len(kept)
-        covariance = self._covariance(self.known) + 1e-9 * np.eye(len(self.known))
+        covariance = prior.covariance(self.known, self.known) + 1e-9 * np.eye(len(self.known))
         factor = np.linalg.cholesky(covariance)
-        self.whitener = np.linalg.inv(factor)  # [depths, known, known]
+        self.whitener = np.linalg.inv(factor)  # [hypotheses, known, known]
         heights = np.outer(_DEPTHS, prior.height(self.known))
         residuals = _gaps(losses[kept]) - heights[:, :n_finished]
         self.surprises = np.zeros_like(heights)
         self.surprises[:, :n_finished] = np.einsum("dij,dj->di", self.whitener[:, :n_finished, :n_finished], residuals)
         log_volume = np.log(np.diagonal(factor, axis1=1, axis2=2)[:, :n_finished]).sum(1)
-        self.weights = special.softmax(_DEPTH_LOG_PRIOR - 0.5 * (self.surprises**2).sum(1) - log_volume)
+        self.log_weights = special.log_softmax(_LOG_PRIOR - 0.5 * (self.surprises**2).sum(1) - log_volume)
+        self.weights = np.exp(self.log_weights)
         self.known_losses = heights + np.einsum("dij,dj->di", factor, self.surprises)
-
-    def _covariance(self, rates: Floats) -> Floats:
-        """[depths, known, schedules]"""
-        scaled = _DEPTHS[:, None, None] ** 2 * self.prior.covariance(self.known, rates)
-        return np.asarray(scaled + _unscaled_covariance(self.known, rates))
 
     def leaders(self, count: int) -> Floats:
         """The best schedules known, pending ones among them."""
@@ -142,12 +149,12 @@ class Belief:
 
     def log_improvement(self, rates: Floats) -> Floats:
         """The logarithm of the expected improvement on the best known loss."""
-        explained = self.whitener @ self._covariance(rates)
+        explained = self.whitener @ self.prior.covariance(self.known, rates)
         mean = np.outer(_DEPTHS, self.prior.height(rates)) + np.einsum("dk,dks->ds", self.surprises, explained)
-        variance = np.outer(_DEPTHS**2, self.prior.variance(rates)) + _LEVEL_SD**2 + _LUCK_SD**2
+        variance = self.prior.variance(rates)
         sd = np.sqrt(np.maximum(variance - np.einsum("dks,dks->ds", explained, explained), 1e-12))
         z = (self.known_losses.min(1, keepdims=True) - mean) / sd
-        return np.asarray(special.logsumexp(np.log(sd) + _log_unit_improvement(z), axis=0, b=self.weights[:, None]))
+        return np.asarray(np.logaddexp.reduce(self.log_weights[:, None] + np.log(sd) + _log_unit_improvement(z)))
 
 
 def _log_unit_improvement(z: Floats) -> Floats:

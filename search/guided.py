@@ -9,6 +9,7 @@ from optuna.distributions import BaseDistribution, FloatDistribution
 from optuna.samplers import BaseSampler, TPESampler
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
+from scipy.spatial.distance import cdist
 
 from dropout_decay.schedules.errors import InputError
 from dropout_decay.schedules.family import Family, Range
@@ -21,11 +22,11 @@ Values = dict[str, float]
 _N_BOTTOMS = 384
 _N_PARENTS = 12
 _N_SHORTLISTED = 24
+_N_CLIMBS, _N_CLIMBERS = 2, 4
 _N_ROUNDS = 3
-_COST_POWER = 1.0
 # A regression needs every stage to vary, so after the opening no first rate may hold more than this share.
 _OPENING, _LARGEST_SHARE = 8, 2 / 3
-_CROWDING_PENALTY = 1e9
+_HAIR = 0.004  # a schedule this near another in every stage shows luck, not the surface
 
 _FORMULA_VOTE = 0.25
 _NEAR = 0.4  # decades of the formula's two ratios
@@ -55,10 +56,11 @@ class _History:
         places = {row: index for index, row in enumerate(map(tuple, rates.tolist())) if row not in self.seen}
         indices = np.array(list(places.values()), dtype=int)
         new = rates[indices]
-        scores = self.belief.log_improvement(new) - _COST_POWER * np.log(new.shape[1] - self.n_cached(new))
-        if len(self.trained) >= _OPENING:
-            scores -= _CROWDING_PENALTY * ((new[:, :1] == self.trained[:, 0]).mean(1) > _LARGEST_SHARE)
-        return list(indices[np.argsort(-scores, kind="stable")])
+        scores = self.belief.log_improvement(new) - np.log(new.shape[1] - self.n_cached(new))
+        n_alike, n_trained = (new[:, :1] == self.trained[:, 0]).sum(1), len(self.trained)
+        is_crowded = (n_trained >= _OPENING) & (n_alike > _LARGEST_SHARE * n_trained)
+        is_near_copy = (cdist(new, self.rates, "chebyshev") < _HAIR).any(1)
+        return list(indices[np.lexsort((-scores, is_crowded, is_near_copy))])
 
 
 class GuidedSampler(BaseSampler):
@@ -129,6 +131,9 @@ class GuidedSampler(BaseSampler):
             parents, bottoms = self._rates(leaders), history.belief.draw_bottoms(_N_BOTTOMS, rng)
             drawn = branches(parents, bottoms, self._prior.curvature, self._levels, rng)
             drawn = np.vstack([drawn, one_stage_changes(parents[:3], self._levels)])
+            for _ in range(_N_CLIMBS):
+                best = drawn[history.ranked(drawn)[:_N_SHORTLISTED]]
+                drawn = np.vstack([best, one_stage_changes(best[:_N_CLIMBERS], self._levels)])
             static = np.outer(self._levels, np.ones(len(self._stages)))
             yield from self._best_on_levels(np.vstack([drawn[history.ranked(drawn)[:_N_SHORTLISTED]], static]), history)
             # Such steps lead from any schedule on the levels to any other, so this finds the last new one.
