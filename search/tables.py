@@ -90,8 +90,8 @@ def read_results(path: Path, encoding: str = "utf-8-sig") -> pd.DataFrame:
     for name in set(frame.columns[frame.columns.duplicated()]) & set(REQUIRED):
         raise InputError(f"{path} has two columns called {name}. Remove one.")
     frame = frame.loc[:, ~frame.columns.duplicated()]
-    # A spreadsheet's totals and footnotes belong to no run.
-    is_blank = frame[["cell", "run", "seed"]].apply(_texts).eq("")
+    # A spreadsheet's totals, units and footnotes belong to no run.
+    is_blank = frame[["cell", "run", "seed"]].apply(_texts).isin(_NO_VALUE)
     frame = frame[~(_texts(frame["cell"]).str.fullmatch(r"(?i)(grand )?totals?:?") | is_blank.all(axis=1))].copy()
 
     if "format_version" in frame:

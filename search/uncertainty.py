@@ -28,7 +28,7 @@ class Bootstrap:
         even = regression.solve(resampled, np.ones((n_versions, n_cells)), regression.parameters)
         reweighted = regression.solve(resampled, n_cells * rng.dirichlet(np.ones(n_cells), n_versions), even)
         # Reweighting a few cells understates their scatter. This is Student's correction for it.
-        freedom = max(_FEWEST_DEGREES_OF_FREEDOM, n_cells - 3)
+        freedom = max(_FEWEST_DEGREES_OF_FREEDOM, n_cells - len(regression.form))
         stretch = np.sqrt((n_cells + 1) / rng.chisquare(freedom, (n_versions, 1)))
         self._regression, self._resampled = regression, resampled
         self._parameters = regression.bounded(even + stretch * (reweighted - even))

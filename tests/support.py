@@ -99,7 +99,13 @@ PLANTED_CELLS = [
 ]  # fmt: skip
 
 
-def planted_table(formula, protocols=PLANTED_CELLS, n_runs=40, noise=0.0, seed=0, scatter=0.0, difficulty=None):
+def any_rates(rng, start):
+    return rng.uniform(0, 0.7, len(start))
+
+
+def planted_table(
+    formula, protocols=PLANTED_CELLS, n_runs=40, noise=0.0, seed=0, scatter=0.0, difficulty=None, draw_rates=any_rates
+):
     """Final loss is a bowl about the formula's rates. Earlier losses prefer less dropout, as real ones do.
 
     `scatter` moves each cell's best rates off the formula: all stages together, and each on its own.
@@ -111,7 +117,7 @@ def planted_table(formula, protocols=PLANTED_CELLS, n_runs=40, noise=0.0, seed=0
         if scatter:
             best += scatter * (rng.normal() + rng.normal(size=protocol.n_stages))
         for run in range(n_runs):
-            rates = rng.uniform(0, 0.7, protocol.n_stages)
+            rates = draw_rates(rng, PUBLISHED.rates(stages))
             final = 4 + 0.1 * number + weights @ (rates - best) ** 2 + noise * rng.normal()
             for index, stage in enumerate(stages):
                 rows.append(

@@ -46,6 +46,26 @@ def test_a_seeds_own_level_is_not_mistaken_for_an_effect(fit_table):
     assert fit_table(shifted).fitted.coefficients == pytest.approx(PLANTED.coefficients, abs=0.003)
 
 
+def steady_decays(rng, start):
+    return 0.7 * np.cumprod(rng.random(len(start)))
+
+
+def late_changes(rng, start):
+    return (start + 0.1 * rng.normal(size=len(start)) * (np.arange(len(start)) >= rng.integers(2, 5))).clip(0, 0.9)
+
+
+@pytest.mark.parametrize("draw_rates", [steady_decays, late_changes])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_few_lopsided_runs_still_improve_on_the_published_formula(fit_table, draw_rates, seed):
+    cells = [PLANTED_CELLS[index] for index in (0, 2, 4)]
+    table = planted_table(PLANTED, cells, n_runs=10, noise=0.002, seed=seed, scatter=0.01, draw_rates=draw_rates)
+    stages = [stage for cell in cells for stage in cell.stages]
+    fitted, published = (
+        np.subtract(of.rates(stages), PLANTED.rates(stages)) for of in (fit_table(table).fitted, PUBLISHED)
+    )
+    assert np.linalg.norm(fitted) < np.linalg.norm(published)
+
+
 def in_cells(keep):
     return planted_table(PLANTED, [cell for cell in PLANTED_CELLS if keep(cell)])
 

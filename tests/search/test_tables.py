@@ -24,9 +24,11 @@ CSV = TABLE.to_csv(index=False)
         TABLE.assign(params=TABLE.params.map("{:,}".format)).to_csv(index=False),
         TABLE.assign(unique_tokens=TABLE.unique_tokens.map("{:,}".format).str.replace(",", ".")).to_csv(sep=";"),
         TABLE.assign(dropout=TABLE.dropout.map("{:.2%}".format)).to_csv(index=False),
+        CSV.replace("\n", "\n,-,-,-,-,tokens,tokens,-,nats\n", 1),
+        CSV.replace("planted/0,1,", "planted/0,1.0,", 1),
         CSV + "Total,,,,,,,1.5,90\n",
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_a_table_reads_the_same_however_it_was_saved(tmp_path, text):
     TABLE.to_parquet(tmp_path / "clean.parquet")
