@@ -44,9 +44,9 @@ def cost(grid, ask, study, *, batch=1, is_cached=True):
     return math.inf
 
 
-def guided_cost(grid, start, seed, batch=1):
+def guided_cost(grid, start, seed, batch=1, **options):
     levels = np.unique(np.concatenate(grid.levels)).tolist()
-    family = SearchSettings(options={"rate": (levels[0], levels[-1])}).chosen
+    family = SearchSettings(options={"rate": (levels[0], levels[-1]), **options}).chosen
     space = {name: FloatDistribution(*bounds) for name, bounds in family.ranges(grid.stages).items()}
     study = optuna.create_study(sampler=optuna.samplers.RandomSampler())
     study.enqueue_trial(family.nearest(grid.rates(grid.path(start)), grid.stages))
@@ -99,6 +99,7 @@ def replays(formula, has_stock):
         return lambda grid, seed: replay(grid, origin and origin.rates(grid.stages), seed, **options)
 
     found = {f"guided_batch_{batch}": starting(guided_cost, PUBLISHED, batch=batch) for batch in BATCHES}
+    found["guided_monotone"] = starting(guided_cost, PUBLISHED, monotone=True)
     if formula:
         found["guided_fitted_start"] = starting(guided_cost, formula)
     for name, sampler in {"tpe": optuna.samplers.TPESampler, "gp": optuna.samplers.GPSampler}.items():
