@@ -25,7 +25,7 @@ BUILT_IN_FORMS = tuple(
     )
 )
 # To be clearly better, a form must save this many nats for each further term, and this many standard errors.
-_LEAST_SAVING = 0.001
+_LEAST_SAVING = 0.0005
 _STANDARD_ERRORS = 1.0
 # With one size left, nothing could tell how the rates follow it.
 _FEWEST_GROUPS = {"cells": 2, "sizes": 3, "corpora": 2}

@@ -15,7 +15,7 @@ from dropout_decay.search.regression import Regression, clamped_rates, rate_slop
 from dropout_decay.search.surfaces import Surfaces
 
 _PERCENTILES = (2.5, 97.5)
-_FEWEST_DEGREES_OF_FREEDOM = 3
+_FEWEST_DEGREES_OF_FREEDOM = 2
 # The next cell is an existing one with its size, caps and steps each kept, halved or doubled.
 _FACTORS = (1.0, 0.5, 2.0)
 
@@ -28,7 +28,7 @@ class Bootstrap:
         even = regression.solve(resampled, np.ones((n_versions, n_cells)), regression.parameters)
         reweighted = regression.solve(resampled, n_cells * rng.dirichlet(np.ones(n_cells), n_versions), even)
         # Reweighting a few cells understates their scatter. This is Student's correction for it.
-        freedom = max(_FEWEST_DEGREES_OF_FREEDOM, n_cells - len(regression.form))
+        freedom = max(_FEWEST_DEGREES_OF_FREEDOM, n_cells - len(regression.form) - 1)  # one more for the clamps
         stretch = np.sqrt((n_cells + 1) / rng.chisquare(freedom, (n_versions, 1)))
         self._regression, self._resampled = regression, resampled
         self._parameters = regression.bounded(even + stretch * (reweighted - even))
