@@ -21,17 +21,18 @@ _FACTORS = (1.0, 0.5, 2.0)
 
 
 class Bootstrap:
-    """The formula fitted again on resampled surfaces, for the runs' noise, with cells reweighted, for their scatter."""
+    """The formula fitted again on resampled surfaces, for the runs' noise, and on reweighted cells, for scatter."""
 
     def __init__(self, regression: Regression, resampled: Surfaces, rng: np.random.Generator) -> None:
         n_versions, n_cells = resampled.linear.shape[:2]
         even = regression.solve(resampled, np.ones((n_versions, n_cells)), regression.parameters)
-        reweighted = regression.solve(resampled, n_cells * rng.dirichlet(np.ones(n_cells), n_versions), even)
+        weights = n_cells * rng.dirichlet(np.ones(n_cells), n_versions)
+        reweighted = regression.solve(regression.surfaces, weights, regression.parameters)
         # Reweighting a few cells understates their scatter. This is Student's correction for it.
         freedom = max(_FEWEST_DEGREES_OF_FREEDOM, n_cells - len(regression.form) - 1)  # one more for the clamps
         stretch = np.sqrt((n_cells + 1) / rng.chisquare(freedom, (n_versions, 1)))
         self._regression, self._resampled = regression, resampled
-        self._parameters = regression.bounded(even + stretch * (reweighted - even))
+        self._parameters = regression.bounded(even + stretch * (reweighted - regression.parameters))
 
     def coefficients(self) -> dict[str, Interval]:
         intervals = _intervals(self._regression.parameters[0], self._parameters)
