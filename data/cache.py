@@ -89,7 +89,7 @@ class _Sizes:
                 f"{description} is too short by {needed - len(tokens):,} tokens: it has {len(tokens):,}, and "
                 f"{needed:,} are needed ({self.train_tokens:,} for training and {self.val_tokens:,} for "
                 "validation). Use more text, or lower --stream-token-caps or --val-tokens"
-                f"{', or pass --allow-short-corpus' if can_be_short else ''}."
+                f"{'; only `prepare` takes --allow-short-corpus' if can_be_short else ''}."
             )
         return Splits(tokens[: -self.val_tokens], tokens[-self.val_tokens :])
 

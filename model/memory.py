@@ -1,7 +1,6 @@
 """How much memory a run needs, how much a device has, and keeping what a step frees for the next."""
 
 import ctypes
-import gc
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -71,7 +70,6 @@ def is_out_of_memory(error: BaseException) -> bool:
 def release(engine: Engine) -> None:
     """Give back a finished stack's blocks, which the next shape could not use."""
     if engine.kind != "cpu":
-        gc.collect()
         torch.get_device_module(engine.kind).empty_cache()
 
 

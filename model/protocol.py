@@ -10,13 +10,13 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from dropout_decay.schedules.errors import InputError
 from dropout_decay.schedules.files import content_hash
-from dropout_decay.schedules.record import Record
+from dropout_decay.schedules.record import Record, Whole
 from dropout_decay.schedules.schedule import Stage
 
-Positive = Annotated[int, Field(gt=0, strict=True)]
-Count = Annotated[int, Field(ge=0, strict=True)]
+Positive = Annotated[Whole, Field(gt=0)]
+Count = Annotated[Whole, Field(ge=0)]
 # PyTorch's CPU generator reads 32 bits of a seed, so larger ones would repeat smaller ones.
-Seed = Annotated[int, Field(ge=0, lt=2**32, strict=True)]
+Seed = Annotated[Whole, Field(ge=0, lt=2**32)]
 
 
 def _distinct(seeds: tuple[int, ...]) -> tuple[int, ...]:
@@ -68,7 +68,7 @@ class Protocol(Record):
     stage_steps: Positive = Field(default=1000, description="optimizer steps per stage")
     batch_size: Positive = Field(default=16, description="sequences per step")
     block_size: Positive = Field(default=128, description="tokens per sequence")
-    vocab_size: int = Field(default=4096, ge=257, strict=True, description="byte-level BPE vocabulary")
+    vocab_size: int = Field(default=4096, ge=257, description="byte-level BPE vocabulary")
     val_tokens: Positive = Field(default=500_000, description="size of the validation split")
     lr: float = Field(default=3e-4, gt=0, description="AdamW learning rate")
     weight_decay: float = Field(default=0.1, ge=0, description="AdamW weight decay")

@@ -1,5 +1,6 @@
 """Staged training on an expanding prefix."""
 
+import gc
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -112,6 +113,7 @@ def _train_or_split(course: Course, runs: Sequence[Run], advance: Advance) -> li
     except (RuntimeError, MemoryError) as error:
         if not memory.is_out_of_memory(error):
             raise
+    gc.collect()  # the error's frames may still hold the failed stack
     memory.release(engine)
     if len(runs) == 1:
         raise InputError(

@@ -1,10 +1,19 @@
 """The base of every validated, immutable set of settings."""
 
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from dropout_decay.schedules.errors import InputError, suggestion
+
+
+def _not_a_truth_value(given: object) -> object:
+    if isinstance(given, bool):
+        raise ValueError(f"should be a number, not {given}.")
+    return given
+
+
+Whole = Annotated[int, BeforeValidator(_not_a_truth_value)]
 
 
 class Record(BaseModel):

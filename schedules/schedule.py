@@ -11,6 +11,8 @@ from dropout_decay.schedules.errors import InputError
 SITES = ("embedding", "attention", "residual")
 # Ramps and searches stop here, short of dropping everything.
 HIGHEST_RATE = 0.9
+# Searched rates are rounded to this many places, so that equal beginnings coincide exactly.
+RATE_DECIMALS = 6
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,11 @@ from pydantic import BeforeValidator, Field, model_validator
 from dropout_decay.schedules.families import make_family
 from dropout_decay.schedules.family import Bounds, Family, Range
 from dropout_decay.schedules.record import Record
-from dropout_decay.schedules.schedule import HIGHEST_RATE, Schedule, Stage
+from dropout_decay.schedules.schedule import HIGHEST_RATE, RATE_DECIMALS, Schedule, Stage
 
 # A number fixes a knob, and [low, high] searches it.
 Setting = Annotated[Bounds, BeforeValidator(lambda given: (given, given) if isinstance(given, int | float) else given)]
 _DECAY_PREFIX = "weight_decay_"
-_RATE_DECIMALS = 6
 
 
 class FamilyChoice(Record):
@@ -76,7 +75,7 @@ def _with_knobs(
     others: dict[str, Any] = dict(knobs)
     sites = others.pop("embedding", 1.0), others.pop("attention", 1.0), 1.0
     highest = HIGHEST_RATE / max(Schedule(name, (), sites=sites).sites)
-    dropout = tuple(round(min(rate, highest), _RATE_DECIMALS) for rate in rates)
+    dropout = tuple(round(min(rate, highest), RATE_DECIMALS) for rate in rates)
     return Schedule(name, dropout, sites=sites, weight_decay=weight_decay, **others)
 
 

@@ -7,7 +7,6 @@ import numpy as np
 from dropout_decay.schedules.family import Range
 from dropout_decay.search.belief import Floats
 
-DECIMALS = 6  # rates that agree this far are one rate to the stage cache
 _STEPS = (0.05, 0.025, 0.01, 0.005)
 _FEWEST_STEPS = 10
 _N_MOVES = 128

@@ -13,9 +13,9 @@ from scipy.spatial.distance import cdist
 
 from dropout_decay.schedules.errors import InputError
 from dropout_decay.schedules.family import Family, Range
-from dropout_decay.schedules.schedule import Stage
+from dropout_decay.schedules.schedule import RATE_DECIMALS, Stage
 from dropout_decay.search.belief import Belief, Floats, Prior, positions, shared_stages
-from dropout_decay.search.candidates import DECIMALS, branches, even_levels, moves, one_stage_changes, snap
+from dropout_decay.search.candidates import branches, even_levels, moves, one_stage_changes, snap
 
 Values = dict[str, float]
 
@@ -24,6 +24,7 @@ _N_PARENTS = 12
 _N_SHORTLISTED = 24
 _N_CLIMBS, _N_CLIMBERS = 2, 4
 _N_ROUNDS = 3
+_MOST_OF_THE_WAY = 0.95
 # A regression needs every stage to vary, so after the opening no first rate may hold more than this share.
 _OPENING, _LARGEST_SHARE = 8, 2 / 3
 _HAIR = 0.004  # a schedule this near another in every stage shows luck, not the surface
@@ -42,11 +43,13 @@ class _History:
 
         self.rates, self.seen = rates, set(map(tuple, rates.tolist()))
         self.trained = rates[among(TrialState.COMPLETE, TrialState.RUNNING)]
+        self.has_batch_mates = bool(among(TrialState.RUNNING))
         finished = among(TrialState.COMPLETE)
         losses = np.array([trials[index].value for index in finished], dtype=float)
         # A pruned trial's value is an early loss, and those mislead: it is known only to have been tried.
         unfinished = among(TrialState.RUNNING, TrialState.PRUNED, TrialState.FAIL)
         self.belief = Belief(prior, rates[finished], losses, rates[unfinished])
+        self.finished_belief = Belief(prior, rates[finished], losses, rates[:0])
 
     def n_cached(self, rates: Floats) -> Floats:
         return np.asarray(shared_stages(rates, self.trained).max(1, initial=0))
@@ -89,14 +92,14 @@ class GuidedSampler(BaseSampler):
     def _levels_in_reach(self, levels: Sequence[float] | None) -> Floats:
         extremes = self._rates(self._nearest(np.outer([0, 0.99], np.ones(len(self._stages)))))
         reach = Range(float(extremes.min()), float(extremes.max()))
-        wanted = np.unique(np.round(even_levels(reach) if levels is None else levels, DECIMALS))
+        wanted = np.unique(np.round(even_levels(reach) if levels is None else levels, RATE_DECIMALS))
         if not len(kept := wanted[(reach.low <= wanted) & (wanted <= reach.high)]):
             raise InputError(f"No level of {wanted.tolist()} is within the family's rates, {list(reach)}.")
         return np.asarray(kept)
 
     def _rates(self, points: Iterable[Mapping[str, float]]) -> Floats:
         rates = [self._family.rates(values, self._stages) for values in points]
-        return np.round(np.reshape(rates, (-1, len(self._stages))), DECIMALS)
+        return np.round(np.reshape(rates, (-1, len(self._stages))), RATE_DECIMALS)
 
     def _nearest(self, rates: Floats) -> list[Values]:
         return [self._family.nearest(row, self._stages) for row in rates.tolist()]
@@ -127,6 +130,8 @@ class GuidedSampler(BaseSampler):
     def _proposals(self, history: _History, leaders: list[Values]) -> Iterator[Values]:
         """New points. Each source is drawn on only when those before it have run dry."""
         rng = np.random.default_rng(self._seed)
+        if history.has_batch_mates:
+            yield from self._towards_one_bottom(history, self._rates(leaders), rng)
         if self._family.sets_rates:
             parents, bottoms = self._rates(leaders), history.belief.draw_bottoms(_N_BOTTOMS, rng)
             drawn = branches(parents, bottoms, self._prior.curvature, self._levels, rng)
@@ -141,6 +146,25 @@ class GuidedSampler(BaseSampler):
                 yield from self._best_on_levels(one_stage_changes(parent[None], self._levels), history)
         if self._may_leave_levels:
             yield from self._best_by_moves(leaders, history, rng)
+
+    def _towards_one_bottom(self, history: _History, parents: Floats, rng: np.random.Generator) -> Iterator[Values]:
+        """For a batch, whose trials must differ widely: expected improvement would fill it with small, cheap steps.
+
+        Each trial aims at its own draw of the bottom, by the cheapest branch that gets most of the way there.
+        """
+        for bottom in rng.permutation(history.finished_belief.draw_bottoms(_N_PARENTS, rng)):
+            rates = bottom[None]
+            if self._family.sets_rates:
+                rates = branches(parents, np.tile(bottom, (_N_BOTTOMS, 1)), self._prior.curvature, self._levels, rng)
+                rates = rates[history.ranked(rates)]
+                heights = (((np.vstack([parents[0], rates]) - bottom) @ self._prior.root) ** 2).sum(1)
+                gains = heights[0] - heights[1:]
+                rates = rates[gains >= _MOST_OF_THE_WAY * gains.max(initial=0)]
+                rates = self._onto_levels(
+                    rates[np.argsort(-history.n_cached(rates), kind="stable")[:1]], history.trained
+                )
+            points = self._nearest(rates)
+            yield from (points[index] for index in history.ranked(self._rates(points)))
 
     def _onto_levels(self, rates: Floats, earlier: Floats) -> Floats:
         """The nearest schedules in the family, rounded to the levels from where they leave the earlier ones."""

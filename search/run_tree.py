@@ -98,6 +98,7 @@ class RunTree(Checkpoints):
         return {run: Losses.join([self.losses[key] for key in self.keys[run]]) for run in finished}
 
     def _train_wave(self, waiting: list[Run], capacity: Capacity, advance: Advance) -> Iterator[dict[Run, Losses]]:
+        yield self._take_finished(waiting)
         plan = self._plan(waiting, self._load)
         self._choose_checkpoints(plan)
         for leg in self._legs(plan):
@@ -116,6 +117,5 @@ class RunTree(Checkpoints):
         waiting = sorted(self.keys, key=lambda run: (run.seed, self.keys[run]))
         wave = max(1, int(_HOST_MEMORY_SHARE * psutil.virtual_memory().available / (2 * self.state_bytes)))
         with self._writer:
-            yield self._take_finished(waiting)
             for first in range(0, len(waiting), wave):
                 yield from self._train_wave(waiting[first : first + wave], capacity, advance)

@@ -27,7 +27,7 @@ class SearchSettings(FamilyChoice):
     seeds: Seeds = (1,)
     sampler: Sampler = "guided"
     seed: Seed = 0
-    grid_points: int = Field(default=3, ge=2, strict=True)
+    grid_points: int = Field(default=3, ge=2)
     pruner: Literal["none", "median"] = "none"
     leaders: Count = 3
     leader_seeds: Positive = 2

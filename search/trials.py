@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from statistics import fmean
 
 import optuna
@@ -101,11 +101,11 @@ class Search:
 
     def _enqueue_starts(self) -> None:
         """The formula itself, and then as corrected by neighbouring cells."""
-        starts: list[Mapping[str, float]] = []
+        starts: list[dict[str, float]] = []
         for rates in (self.settings.start_rates(self.stages), self.samplers.centre):
             starts += [] if (values := self.space.nearest(rates, self.stages)) in starts else [values]
         for values in starts[len(self.trials(*TrialState)) :]:
-            self.study.enqueue_trial(dict(values))
+            self.study.enqueue_trial(values)
 
     def _ask(self, n_trials: int) -> list[optuna.Trial]:
         distributions: dict[str, BaseDistribution] = {

@@ -1,5 +1,6 @@
 """A study: everything that a job needs to know, from a TOML file or a preset."""
 
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -201,7 +202,7 @@ def load_study(source: str | Path) -> Study:
     """Read and validate a preset or a TOML file."""
     path = PRESET_FOLDER / f"{source}.toml" if source in preset_names() else Path(source).expanduser()
     try:
-        content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        content = tomllib.loads(text := path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise InputError(
             f"{source} is neither a preset nor a readable study file ({error.strerror}). "
@@ -210,7 +211,9 @@ def load_study(source: str | Path) -> Study:
     except UnicodeError as error:
         raise InputError(f"{path} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from error
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}. Mend that line.") from error
+        lines = text.rstrip().split("\n")
+        number = min([len(lines), *map(int, re.findall(r"at line (\d+)", str(error)))])
+        raise InputError(f"{path} is not valid TOML: {error}. Mend this line: {lines[number - 1]!a}") from error
     check_format_version(path, content.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
     _anchor_paths(content, path.absolute().parent)
     try:

@@ -51,6 +51,8 @@ def test_bad_flags_exit_2_before_anything_is_written(cli, tiny, tmp_path, flags,
         ("{ stage_steps = 30 }", "{ lr = 0.1 }", "Vary steps per stage"),
         ("{ stage_steps = 30 }", "{}", "cells are the same"),
         ("trials = 8", "trials = 8.5", "trials: should be a valid integer"),
+        ("trials = 8", "trials = true", "should be a number, not True"),
+        ("trials = 8", "trials =\u00a08", r"Mend this line: 'trials =\xa08'"),
         ("trials = 8", "trials = 2", "at least 4 trials"),
         ("trials = 8", 'family = "static"', "Static rates cannot"),
         ("trials = 8", "trials = ", "line 19"),
@@ -60,7 +62,7 @@ def test_bad_flags_exit_2_before_anything_is_written(cli, tiny, tmp_path, flags,
 )
 def test_a_bad_study_file_is_refused_before_training(cli, workspace, tmp_path, monkeypatch, old, new, message):
     monkeypatch.delattr(Stack, "train")
-    (workspace / "bad.toml").write_text(TINY_STUDY.replace(old, new))
+    (workspace / "bad.toml").write_text(TINY_STUDY.replace(old, new), encoding="utf-8")
     assert message in cli("calibrate", workspace / "bad.toml", status=2)
     assert list(tmp_path.iterdir()) == []
 

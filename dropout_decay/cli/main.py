@@ -1,5 +1,6 @@
 """The entry point."""
 
+import io
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -44,6 +45,8 @@ def _execute(command: Any, flags: dict[str, Any]) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # as JSON and TOML must be, whatever the locale
     command = None
     try:
         flags = parse_arguments(argv)

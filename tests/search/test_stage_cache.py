@@ -103,3 +103,10 @@ def test_each_distinct_beginning_is_trained_exactly_once(train, tmp_path_factory
     reports = [train({str(path): path for path in paths}, cache, stage_steps=1) for paths in (first, second)]
     beginnings = {path[:length] for path in first + second for length in (1, 2, 3)}
     assert sum(report.stages_trained for report in reports) == len(beginnings)
+
+
+def test_a_request_too_large_to_branch_in_memory_is_taken_in_waves(train, monkeypatch):
+    expected = train(BRANCHES | {"twin": BRANCHES["a"]}, cache="roomy")
+    monkeypatch.setattr("dropout_decay.search.run_tree._HOST_MEMORY_SHARE", 0)
+    cramped = train(BRANCHES | {"twin": BRANCHES["a"]})
+    assert (cramped.runs, counts(cramped)) == (expected.runs, (9, 6))

@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import optuna
 import pandas as pd
 import pytest
@@ -76,15 +77,10 @@ def test_coefficients_are_searched_directly_across_cells(study, tmp_path):
 def test_a_study_starts_from_a_frozen_formula_and_then_from_its_neighbours(study, calibration, tmp_path):
     two = study([{}, {"stage_steps": 6}], start=str(calibration.formula), options={"rate": (0, 0.9)}, leaders=0)
     first, second = run_search(two, output_dir=tmp_path).studies
-    trials = optuna_study(tmp_path, second.name).trials
-    assert trials[0].user_attrs["dropout"] == pytest.approx(
-        schedule(calibration.formula, two, stage_steps=6).dropout, abs=1e-6
-    )
-    assert (
-        trials[1].user_attrs["dropout"]
-        == pytest.approx(optuna_study(tmp_path, second.name).user_attrs["centre"], abs=1e-6)
-        or first.winner == 0
-    )
+    start, corrected = (trial.user_attrs["dropout"] for trial in optuna_study(tmp_path, second.name).trials[:2])
+    assert start == pytest.approx(schedule(calibration.formula, two, stage_steps=6).dropout, abs=1e-6)
+    found_next_door = np.subtract(first.schedule["dropout"], schedule(calibration.formula, two).dropout)
+    assert np.subtract(corrected, start) @ found_next_door > 0
 
 
 def test_a_fixed_ramp_is_frozen_with_the_formula(tiny, tmp_path):
