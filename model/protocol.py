@@ -13,6 +13,9 @@ from dropout_decay.schedules.files import content_hash
 from dropout_decay.schedules.record import Record, Whole
 from dropout_decay.schedules.schedule import Stage
 
+MOST_STAGES = 100
+MOST_STEPS = 1_000_000
+
 Positive = Annotated[Whole, Field(gt=0)]
 Count = Annotated[Whole, Field(ge=0)]
 # PyTorch's CPU generator reads 32 bits of a seed, so larger ones would repeat smaller ones.
@@ -63,9 +66,10 @@ class Protocol(Record):
     stream_token_caps: tuple[Positive, ...] = Field(
         default=(250_000, 500_000, 1_000_000, 2_000_000, 4_000_000),
         min_length=1,
+        max_length=MOST_STAGES,
         description="training tokens that each stage draws from",
     )
-    stage_steps: Positive = Field(default=1000, description="optimizer steps per stage")
+    stage_steps: Positive = Field(default=1000, le=MOST_STEPS, description="optimizer steps per stage")
     batch_size: Positive = Field(default=16, description="sequences per step")
     block_size: Positive = Field(default=128, description="tokens per sequence")
     vocab_size: int = Field(default=4096, ge=257, description="byte-level BPE vocabulary")
@@ -73,9 +77,9 @@ class Protocol(Record):
     lr: float = Field(default=3e-4, gt=0, description="AdamW learning rate")
     weight_decay: float = Field(default=0.1, ge=0, description="AdamW weight decay")
     grad_clip: float = Field(default=1.0, ge=0, description="largest gradient norm; 0 turns clipping off")
-    eval_batches: Positive = Field(default=64, description="validation batches after each stage")
-    train_eval_batches: Count = Field(default=32, description="training-prefix batches after each stage")
-    trace_eval_batches: Count = Field(default=8, description="batches at each trace point")
+    eval_batches: Positive = Field(default=64, le=MOST_STEPS, description="validation batches after each stage")
+    train_eval_batches: Count = Field(default=32, le=MOST_STEPS, description="training-prefix batches after each stage")
+    trace_eval_batches: Count = Field(default=8, le=MOST_STEPS, description="batches at each trace point")
     log_every: Count = Field(default=500, description="steps between trace points; 0 for none")
 
     @field_validator("model")

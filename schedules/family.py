@@ -68,7 +68,7 @@ class Family(Record):
             return values | {name: float(value) for name, value in zip(free, point, strict=True)}
 
         def misfit(point: Iterable[float]) -> list[float]:
-            return [got - wanted for got, wanted in zip(self.rates(with_free(point), stages), rates)]
+            return [got - wanted for got, wanted in zip(self.rates(with_free(point), stages), rates, strict=True)]
 
         origin = [values[name] for name in free]
         if not free or max(map(abs, misfit(origin))) < 1e-12:
@@ -80,7 +80,7 @@ class Family(Record):
         # A clamped rate has no slope, so a descent from one place can stall.
         origins = [
             origin,
-            *([low + share * (high - low) for low, high in zip(*ends)] for share in _SHARES),
+            *([low + share * (high - low) for low, high in zip(*ends, strict=True)] for share in _SHARES),
         ]
         fits = [least_squares(misfit, point, bounds=ends, gtol=1e-14) for point in origins]
         return with_free(min(fits, key=lambda fit: round(fit.cost, 12)).x)

@@ -17,6 +17,12 @@ from dropout_decay.schedules.schedule import Stage
 FORMAT_VERSION = 1
 _SHIPPED_FOLDER = Path(__file__).with_name("shipped")
 SHIPPED = ("published", *sorted(path.stem for path in _SHIPPED_FOLDER.glob("*.json")))
+# The published formula has no record of its fit, so the models and stages of its experiments stand in.
+_PUBLISHED_STAGES = [
+    Stage(params, 250_000 * 2**index, 2_048_000 * (index + 1), index + 1, 5)
+    for params in (16_252_928, 17_367_040)
+    for index in range(5)
+]
 
 
 class CorpusRecord(Record):
@@ -48,7 +54,7 @@ class CellRecord(Record):
 
 
 class FrozenFormula(Record):
-    """Shipped formulas whose fit is not ours have no cells, corpora or ranges."""
+    """The published formula, whose fit is not ours, has no cells or corpora."""
 
     formula: Formula
     input_ranges: dict[str, tuple[float, float]] = {}  # noqa: RUF012
@@ -64,13 +70,13 @@ class FrozenFormula(Record):
 
     def extrapolation_notes(self, stages: Sequence[Stage], subject: str) -> list[str]:
         """A note if `stages` take any input outside the range that was fitted."""
-        phrases = []
+        phrases, basis = [], "fitted" if self.cells else "tested"
         for name, (low, high) in input_ranges(stages).items():
             fitted_low, fitted_high = self.input_ranges.get(name, (low, high))
             if low < fitted_low or high > fitted_high:
-                phrases.append(f"{name} is {_span(low, high)}, fitted on {_span(fitted_low, fitted_high)}")
+                phrases.append(f"{name} is {_span(low, high)}, {basis} on {_span(fitted_low, fitted_high)}")
         return (
-            [f"{subject}: outside the range that the formula was fitted on: {'; '.join(phrases)}."] if phrases else []
+            [f"{subject}: outside the range that the formula was {basis} on: {'; '.join(phrases)}."] if phrases else []
         )
 
 
@@ -97,7 +103,7 @@ def formula_name(source: str | Path) -> str:
 def load_formula(source: str | Path) -> FrozenFormula:
     """Read a shipped name, a formula file, or the output folder that holds one."""
     if source == "published":
-        return FrozenFormula(formula=PUBLISHED)
+        return FrozenFormula(formula=PUBLISHED, input_ranges=input_ranges(_PUBLISHED_STAGES))
     path = _SHIPPED_FOLDER / f"{source}.json" if source in SHIPPED else Path(source).expanduser()
     path = path / "formula.json" if path.is_dir() else path
     try:

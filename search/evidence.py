@@ -19,8 +19,8 @@ from dropout_decay.search.tables import read_results
 FEWEST_SCHEDULES = 4
 _STAGE_COLUMNS = ["params", "unique_tokens", "sampled_tokens"]
 _SEARCH_ROLES = ("search", "confirm")
-# Fitting on a holdout's runs would spend it, and a pruned run has no final loss.
-_UNUSED_ROLES = ("selection", "claim", "control", "pruned")
+# Fitting on a holdout's runs would spend it, and a control belongs to a joint search.
+_UNUSED_ROLES = ("selection", "claim", "control")
 _RUN_COLUMNS = ["source", "cell", "run", "seed"]
 
 

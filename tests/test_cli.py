@@ -28,6 +28,7 @@ from tests.support import TINY_STUDY, strict_json
         ("--models 400x64x16384", "GiB free"),
         ("--seeds 1 1", "repeats a seed"),
         ("--stage-steps 0", "stage_steps: should be greater than 0"),
+        ("--stage-steps 1000001", "less than or equal to 1000000"),
         ("--lr inf", "finite number"),
         ("--val-tokens 20", "at least 34"),
         ("--device cuda:99", "not available"),

@@ -35,20 +35,18 @@ def _forms(summary: FitSummary) -> None:
 
 
 def _intervals(summary: FitSummary) -> None:
-    print()
     table(
         ["term", "coefficient", "95% interval"],
         ([name, f"{of.estimate:.3f}", f"{of.low:.3f} to {of.high:.3f}"] for name, of in summary.coefficients.items()),
     )
     *cells, reference = summary.rates
     shown = cells[:_MOST_CELLS_SHOWN]
-    print()
     table(
         ["cell", "95% intervals of its rates, by stage"],
         ([cell.name, " ".join(map(_span, cell.rates))] for cell in (*shown, reference)),
     )
     if len(cells) > len(shown):
-        print(f"The file has those of the other {len(cells) - len(shown)} cells.")
+        print(f"The file has those of the other {len(cells) - len(shown)} cells.\n")
 
 
 def fit(report: FitReport) -> None:
@@ -61,7 +59,7 @@ def fit(report: FitReport) -> None:
         _intervals(report.summary)
         cell = report.summary.next_cell
         print(
-            f"\nThe cell that would teach most next: {cell.params:,} params, a first cap of {cell.first_cap:,}, and "
+            f"The cell that would teach most next: {cell.params:,} params, a first cap of {cell.first_cap:,}, and "
             f"{cell.steps_factor:g} times the steps of {cell.like} ({cell.tokens_per_stage:,} tokens a stage)."
         )
     notes(report.notes)

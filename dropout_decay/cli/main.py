@@ -1,6 +1,7 @@
 """The entry point."""
 
 import io
+import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -55,6 +56,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except InputError as error:
         print(f"dropout-decay: error: {error}", file=sys.stderr)
         return 2
+    except BrokenPipeError:
+        # The reader has had enough, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
     except KeyboardInterrupt:
         if command == "dashboard":
             return 0

@@ -21,7 +21,7 @@ from dropout_decay.schedules.schedule import Stage
 )
 def test_the_published_rates(model, params, rates):
     report = schedule("published", models=model)
-    assert report.models[0].params == params
+    assert (report.models[0].params, report.notes) == (params, [])
     assert [round(rate, 3) for rate in report.dropout] == rates
 
 
@@ -103,3 +103,8 @@ def test_a_form_is_checked_and_put_in_order():
 @pytest.mark.parametrize("name", SHIPPED)
 def test_shipped_formulas_need_no_corpus(name):
     assert not load_formula(name).formula.needs_corpus
+
+
+def test_the_published_formula_says_when_it_is_used_beyond_its_experiments():
+    (note,) = schedule("published", "quick").notes
+    assert "params is 229,376, tested on 16,252,928 to 17,367,040" in note

@@ -85,7 +85,7 @@ def test_runs_that_do_not_compare_are_left_out(fit_table):
         ramp=0.5, varies_other_knobs=False, role=TABLE.run.map(lambda run: ("search", "confirm")[run % 2])
     )
     misleading = usual[usual.run < 5].assign(val_loss=lambda rows: -rows.dropout)
-    changes = {"ramp": 0.0}, {"varies_other_knobs": True}, {"role": "control"}, {"role": "pruned"}
+    changes = {"ramp": 0.0}, {"varies_other_knobs": True}, {"role": "control"}, {"role": "claim"}
     others = [misleading.assign(run=misleading.run + 100 * (1 + i), **change) for i, change in enumerate(changes)]
     report = fit_table(pd.concat([usual, *others]), only=set(TABLE.cell))
     assert report.fitted == fit_table(TABLE).fitted.replace(ramp=0.5)

@@ -211,3 +211,12 @@ def test_a_near_cell_outweighs_a_far_one():
     near, far = (make_stages(1, 250_000), [0.3], [0.4]), (make_stages(1, 20_000_000), [0.3], [0.1])
     assert neighbour_start([0.3], make_stages(1), [near, far])[0] > 0.36
     assert neighbour_start([0.3], make_stages(1), [far])[0] == pytest.approx(0.3, abs=0.01)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_blind_batch_spreads_over_early_and_late_stages(seed):
+    search, batch = Search(), []
+    for number in range(8):
+        search.study.sampler = GuidedSampler(ANCHORS, search.stages, search.start, seed=100 * seed + number)
+        batch.append(ANCHORS.rates(search.study.ask(search.space).params, search.stages))
+    assert np.ptp(batch, axis=0)[[0, 2, 4]].min() >= 0.1
