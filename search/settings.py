@@ -23,7 +23,7 @@ class SearchSettings(FamilyChoice):
     scope: Literal["cell", "shared"] = "cell"
     trials: Positive | None = None
     minutes: float | None = Field(default=None, gt=0)
-    batch: Positive = 8
+    batch: Positive = 4
     seeds: Seeds = (1,)
     sampler: Sampler = "guided"
     seed: Seed = 0

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from dropout_decay.model.protocol import Protocol
 from dropout_decay.model.run import Losses
@@ -30,6 +31,8 @@ class RunResult:
     dropout: tuple[float, ...]
     val_loss: tuple[float, ...]
     train_loss: tuple[float, ...]
+    definition: dict[str, Any]
+    """The whole schedule, with any ramp or other knob."""
 
 
 @dataclass(frozen=True)
@@ -137,7 +140,7 @@ def run_experiment(study: Study, placement: Placement) -> RunReport:
             model = cell.protocol.shape.name
             by_schedule = job.runner.train(cell, of_model, seeds, "run")
             results += [
-                RunResult(schedule.name, model, seed, schedule.dropout, losses.val, losses.train)
+                RunResult(schedule.name, model, seed, schedule.dropout, losses.val, losses.train, schedule.definition())
                 for schedule, by_seed in by_schedule.items()
                 for seed, losses in zip(seeds, by_seed, strict=True)
             ]

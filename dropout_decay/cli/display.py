@@ -93,7 +93,8 @@ def holdout(report: HoldoutReport | CalibrationReport) -> None:
     for index, cell in enumerate(report.cells):
         size = len(report.comparisons) // len(report.cells)
         print(f"{cell.corpus}, {cell.model}: {cell.novelty.description}.")
-        print(f"The formula's rates {rates(cell.dropout)} give {number(cell.loss)} nats", end="")
+        ramp = f", with a ramp of {cell.ramp:g}," if cell.ramp else ""
+        print(f"The formula's rates {rates(cell.dropout)}{ramp} give {number(cell.loss)} nats", end="")
         print(f" ({number(cell.bits_per_byte)} bits per byte). Against:")
         _gains(report.comparisons[index * size : (index + 1) * size])
     notes(report.notes)
