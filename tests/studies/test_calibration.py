@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 
+import pandas as pd
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
@@ -83,7 +84,9 @@ def test_the_dashboard_shows_the_studies_in_a_browser(calibration):
             for searched in calibration.studies:
                 expect(page.get_by_text(searched.name)).to_be_visible(timeout=30_000)
             page.get_by_text(calibration.studies[0].name).click()
-            expect(page.get_by_text(f"{calibration.studies[0].winner_loss}"[:8]).first).to_be_visible(timeout=30_000)
+            table = pd.read_parquet(calibration.output_dir / "results.parquet").query("role == 'search' and stage == 3")
+            best = table[table.cell == calibration.studies[0].name].val_loss.min()
+            expect(page.get_by_text(f"{best}"[:8]).first).to_be_visible(timeout=30_000)
             expect(page.locator(".js-plotly-plot .trace").first).to_be_attached(timeout=30_000)
         finally:
             server.terminate()
