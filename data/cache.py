@@ -7,10 +7,9 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-import platformdirs
 from numpy.typing import NDArray
 
-from dropout_decay.data.corpus import Corpus
+from dropout_decay.data.corpus import Corpus, cache_folder
 from dropout_decay.data.difficulty import measure_difficulty
 from dropout_decay.data.existing import find_cache
 from dropout_decay.data.overlap import hash_passages
@@ -105,7 +104,7 @@ def prepare_tokens(
 ) -> TokenizedCorpus:
     """Exactly the tokens asked for, whatever the cache held before."""
     sizes = _Sizes(vocab_size, train_tokens, val_tokens, allow_short_corpus)
-    cache_dir = Path(cache_dir or platformdirs.user_cache_path("dropout-decay")).expanduser()
+    cache_dir = cache_folder(cache_dir)
     whole = _from_corpus(corpus, cache_dir, sizes) if corpus.sources else _from_cache(cache_dir, sizes)
     splits = Splits(whole.splits.train[:train_tokens], whole.splits.val)
     return TokenizedCorpus(whole.name, whole.tokenizer, splits, whole.folder)

@@ -6,10 +6,16 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+import platformdirs
+
 from dropout_decay.schedules.errors import InputError
 
 BUILT_IN_CORPORA = ("python-docs", "python-code")
 NAMED_CORPORA = (*BUILT_IN_CORPORA, "wikitext103", "tinystories", "openwebtext10k")
+
+
+def cache_folder(chosen: Path | None) -> Path:
+    return Path(chosen or platformdirs.user_cache_path("dropout-decay")).expanduser()
 
 
 @dataclass(frozen=True)

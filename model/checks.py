@@ -1,6 +1,5 @@
 """Checking that an engine computes what the CPU does. A device can be silently wrong."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -55,13 +54,20 @@ def _noise_of(engine: Engine) -> NoiseSource:
     return lambda key, site, shape, device: source(key, site, shape, torch.device(engine.device)).to(device)
 
 
-def _largest_relative_error(found: Stack, expected: Stack, of: Callable[[dict[str, Tensor], str], Tensor]) -> float:
-    errors = []
-    for member in range(len(SEEDS)):
-        ours, theirs = found.export(member), expected.export(member)
-        for kind in found.master._fields:
-            errors.append((of(ours, kind) - of(theirs, kind)).norm() / of(theirs, kind).norm())
-    return float(torch.stack(errors).max())
+def _relative_error(found: Tensor, expected: Tensor) -> float:
+    return float((found - expected).norm() / expected.norm())
+
+
+def _gradient_error(found: Stack, expected: Stack) -> float:
+    """The worst of any member and kind of weight, read from AdamW's running mean of the gradient."""
+    states = [(found.export(member), expected.export(member)) for member in range(len(SEEDS))]
+    errors = [_relative_error(ours[name], theirs[name]) for ours, theirs in states for name in ours if "mean" in name]
+    return float(np.max(errors))  # unlike `max`, this keeps a NaN
+
+
+def _all_weights(stack: Stack) -> Tensor:
+    states = map(stack.export, range(len(SEEDS)))
+    return torch.cat([values.flatten() for state in states for name, values in state.items() if "weight" in name])
 
 
 def check_step(engine: Engine) -> list[Check]:
@@ -69,34 +75,24 @@ def check_step(engine: Engine) -> list[Check]:
     kernels = PlainKernels(PROTOCOL, torch.device("cpu"), torch.float32, _noise_of(engine))
     expected = Stack(PROTOCOL, SEEDS, _tokens(_CPU), _CPU, kernels)
     found = _train(Stack(PROTOCOL, SEEDS, _tokens(engine), engine), 3)
-    initial = torch.cat([kind.flatten() for kind in expected.master])
+    initial = _all_weights(expected)
     _train(expected, 3)
 
     starts = torch.arange(3 * PROTOCOL.batch_size).view(3, -1) * PROTOCOL.block_size
     loss = (found.evaluate(starts.to(engine.device)).cpu() - expected.evaluate(starts)).abs().max()
-    gradient = _largest_relative_error(found, expected, lambda state, kind: state[f"mean.{kind}"])
-    moved = [
-        torch.cat(
-            [
-                kind[..., : like.shape[-1]].cpu().flatten()
-                for kind, like in zip(stack.master, expected.master, strict=True)
-            ]
-        )
-        - initial
-        for stack in (found, expected)
-    ]
-    update = (moved[0] - moved[1]).norm() / moved[1].norm()
+    update = _relative_error(_all_weights(found) - initial, _all_weights(expected) - initial)
+    errors = {"loss": float(loss), "gradient": _gradient_error(found, expected), "update": update}
     # AdamW's first updates are nearly signs, which rounding flips where a gradient is close to zero.
     limits = (2e-3, 0.04, 0.08) if engine.precision == "bfloat16" else (1e-4, 1e-3, 5e-3)
-    return list(map(Check, ("loss", "gradient", "update"), (loss.item(), gradient, update.item()), limits))
+    return list(map(Check, errors, errors.values(), limits))
 
 
 def dropped_elements(engine: Engine, rates: tuple[float, ...], step: int, site_number: int) -> tuple[Tensor, Tensor]:
     """Which elements the engine's kernels drop from a residual branch, and from attention: each [members, n]."""
     kernels, shape, members = engine.build_kernels(PROTOCOL), PROTOCOL.shape, len(rates)
     keys = dropout_keys(range(members), range(step, step + 1))[0]
-    on_device = (torch.as_tensor(values).to(engine.device) for values in (rates, keys.view(np.int64)))
-    site = Site(Dropout(next(on_device).expand(len(SITES), -1), next(on_device), keys), site_number)
+    by_kind = torch.tensor([rates] * len(SITES), device=engine.device)
+    site = Site(Dropout(by_kind, torch.from_numpy(keys.view(np.int64)).to(engine.device), keys), site_number)
 
     stream = torch.zeros(members, PROTOCOL.tokens_per_step, shape.width, device=engine.device)
     kernels.add_norm(stream, torch.ones_like(stream, dtype=engine.dtype), site)
@@ -124,6 +120,6 @@ def check_resume(engine: Engine) -> list[Check]:
     unbroken = _train(Stack(PROTOCOL, SEEDS, _tokens(engine), engine), 3)
     resumed = Stack(PROTOCOL, SEEDS, _tokens(engine), engine)
     resumed.restore([unbroken.export(member) for member in range(len(SEEDS))], unbroken.steps_done)
-    error = _largest_relative_error(_train(resumed, 3), _train(unbroken, 3), lambda state, kind: state[f"mean.{kind}"])
+    error = _gradient_error(_train(resumed, 3), _train(unbroken, 3))
     # A GPU sums the embedding's gradient in no fixed order.
     return [Check("resume", error, 0.0 if engine.kind == "cpu" else 0.02 if engine.precision == "bfloat16" else 1e-3)]

@@ -1,7 +1,6 @@
 """What a run is asked to do, and what it measured. A diverged run's losses are infinite."""
 
 import json
-import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import NamedTuple
@@ -57,7 +56,3 @@ class Losses:
     @property
     def trajectory(self) -> float:
         return sum(self.val) / len(self.val)
-
-    @property
-    def diverged(self) -> bool:
-        return math.isinf(self.final)

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from filelock import FileLock, Timeout
 
-from dropout_decay.data.corpus import Corpus
+from dropout_decay.data.corpus import Corpus, cache_folder
 from dropout_decay.model.engine import choose_engine
 from dropout_decay.model.layout import measure_capacity
 from dropout_decay.model.memory import GIB
@@ -86,7 +86,7 @@ def open_job(folder: Path, placement: Placement) -> Iterator[Job]:
             for name in filter(lambda name: (folder / name).exists(), _OUR_FILES):
                 raise InputError(f"{folder / name} is not from a job in that folder. Choose another --output-dir.")
         runs = ledger.Ledger(folder, create=True)
-        cache = StageCache(placement.cache / "stages", int(placement.cache_gib * GIB))
+        cache = StageCache(cache_folder(placement.cache_dir) / "stages", int(placement.cache_gib * GIB))
         runner = Runner(runs, settle_engine(runs, placement.device, placement.precision), cache)
         if runner.engine.kind == "mps":
             runs.remember("job", f"checked with torch {torch.__version__}", lambda: require_sound(runner.engine))

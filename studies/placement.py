@@ -3,7 +3,6 @@
 import re
 from pathlib import Path
 
-import platformdirs
 from pydantic import Field
 
 from dropout_decay.schedules.files import content_hash
@@ -16,10 +15,6 @@ class Placement(Record):
     cache_gib: float = Field(default=10.0, ge=0)
     device: str = "auto"
     precision: str = "auto"
-
-    @property
-    def cache(self) -> Path:
-        return (self.cache_dir or platformdirs.user_cache_path("dropout-decay")).expanduser()
 
     def folder(self, name: str, identity: object) -> Path:
         """By default each distinct job has a folder of its own, in which the same command resumes."""
