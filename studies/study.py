@@ -163,6 +163,9 @@ class Study(Record):
 
     def to_toml(self) -> str:
         content = self.model_dump(mode="json", exclude_none=True)
+        protocols = [*map(self._cell_protocol, range(len(self.cells))), self.holdout_protocols()[0]]
+        for changes, protocol in zip([*content["cells"], content["holdout"]["protocol"]], protocols, strict=True):
+            changes |= protocol.model_dump(mode="json", include=set(changes))  # as they were understood
         return tomli_w.dumps({"format_version": FORMAT_VERSION, **content})
 
 

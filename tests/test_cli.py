@@ -119,3 +119,9 @@ def test_commands_that_do_not_train_import_nothing_heavy(calibration, command):
     imported = {line.rpartition("|")[2].strip() for line in finished.stderr.splitlines()}
     assert "argparse" in imported
     assert not imported & {"torch", "optuna", "numpy", "pandas", "scipy", "pyarrow"}
+
+
+def test_numbers_typed_as_text_give_the_same_study(cli, tiny, workspace):
+    quoted = TINY_STUDY.replace("= 30 }", '= "30" }').replace("trials = 8", 'trials = "8"')
+    (workspace / "quoted.toml").write_text('name = "tiny"\n' + quoted)
+    assert cli("calibrate", workspace / "quoted.toml", "--print-toml") == cli("calibrate", tiny, "--print-toml")
