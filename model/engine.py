@@ -30,6 +30,11 @@ class Engine(Record):
         return torch.device(self.device).type
 
     @property
+    def rounding(self) -> dict[str, object]:
+        """Equal for engines whose runs can be paired: which card of a kind does not matter."""
+        return self.model_dump() | {"device": self.kind}
+
+    @property
     def cuda_device(self) -> str | int:
         """For `torch.cuda.device`, which does nothing with -1."""
         return self.device if self.kind == "cuda" else -1

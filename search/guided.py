@@ -13,7 +13,7 @@ from scipy.spatial.distance import cdist
 
 from dropout_decay.schedules.errors import InputError
 from dropout_decay.schedules.family import Family, Range
-from dropout_decay.schedules.schedule import RATE_DECIMALS, Stage
+from dropout_decay.schedules.schedule import HIGHEST_RATE, RATE_DECIMALS, Stage
 from dropout_decay.search.belief import Belief, Floats, Prior, positions, shared_stages
 from dropout_decay.search.candidates import branches, even_levels, moves, one_stage_changes, snap
 
@@ -31,7 +31,7 @@ _HAIR = 0.004  # a schedule this near another in every stage shows luck, not the
 
 _FORMULA_VOTE = 0.25
 _NEAR = 0.4  # decades of the formula's two ratios
-_START_RATES = Range(0.0, 0.9)
+_START_RATES = Range(0.0, HIGHEST_RATE)
 
 
 class _History:

@@ -24,7 +24,7 @@ def settle_engine(ledger: Ledger, device: str, precision: str) -> Engine:
     engine = choose_engine(
         stored.kind if device == "auto" else device, stored.precision if precision == "auto" else precision
     )
-    if engine.replace(device=engine.kind) != stored.replace(device=stored.kind):
+    if engine.rounding != stored.rounding:
         versions = "" if stored.version == ENGINE_VERSION else f", engine version {stored.version}"
         raise InputError(
             f"{ledger.path.parent} holds runs from {stored}{versions}, which cannot be paired with runs from "
@@ -83,7 +83,8 @@ class Runner:
         with self.progress.showing(f"{role} {name}, {len(runs)} runs") if n_planned else nullcontext():
             for ended in tree.train(self.capacity(protocol), partial(self.progress.advance, protocol)):
                 finished |= ended
-                self.ledger.add(cell.key, ended if whole_runs else {})
+                if whole_runs:
+                    self.ledger.add(cell.key, ended)
         self.stages_trained += tree.stages_trained
         self.stages_reused += max(0, n_asked - tree.stages_trained)
         return {schedule: [finished[Run(schedule, seed)] for seed in seeds] for schedule in schedules}

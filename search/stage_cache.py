@@ -22,9 +22,7 @@ FORMAT_VERSION = 1
 
 def stage_keys(cell: Cell, run: Run, engine: Engine, n_stages: int) -> list[str]:
     """For each stage, a hash of all that its result depends on. Later stages' knobs are no part of it."""
-    so_far = hashlib.sha256(
-        content_hash([cell.key, run.seed, engine.replace(device=engine.kind).model_dump()]).encode()
-    )
+    so_far = hashlib.sha256(content_hash([cell.key, run.seed, engine.rounding]).encode())
     keys = []
     for stage in range(n_stages):
         for knob in stage_knobs(run.schedule, cell.protocol, stage):

@@ -48,6 +48,7 @@ def compare(
     candidate, *controls = named = [replace(schedule, name=name) for name, schedule in schedules.items()]
     trained = runner.train(cell, named, seeds, "claim")
     claims = {schedule: [losses.claim for losses in by_seed] for schedule, by_seed in trained.items()}
+    to_bits = cell.bits_per_byte_per_nat(claim=True)
     return [
         Comparison(
             corpus=cell.corpus.name,
@@ -57,7 +58,7 @@ def compare(
             control_loss=fmean(claims[control]),
             loss=fmean(claims[candidate]),
             **asdict(paired),
-            gain_bits_per_byte=paired.gain * cell.bits_per_byte_per_nat(claim=True),
+            gain_bits_per_byte=paired.gain * to_bits,
             verdict=paired.verdict,
             is_holdout=is_holdout,
         )
