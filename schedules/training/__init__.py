@@ -1,0 +1,1 @@
+"""Following a schedule in a training loop of the user's own."""

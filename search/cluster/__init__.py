@@ -1,0 +1,1 @@
+"""Sharing a job's runs among worker processes."""

@@ -1,0 +1,1 @@
+"""An output folder as figures, tables and one page."""
