@@ -17,6 +17,13 @@ def token_dtype(vocab_size: int) -> str:
     return "uint16" if vocab_size <= 1 << 16 else "uint32"
 
 
+def _byte_of_letter() -> dict[str, int]:
+    """GPT-2's spelling: a byte that prints in Latin-1 is itself, and the others take the letters from U+0100 on."""
+    printing = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = sorted(set(range(256)) - set(printing))
+    return {chr(byte): byte for byte in printing} | {chr(256 + index): byte for index, byte in enumerate(others)}
+
+
 class Tokenizer:
     def __init__(self, backend: Any) -> None:
         self._backend = backend
@@ -72,3 +79,12 @@ class Tokenizer:
         for index, added in self._backend.get_added_tokens_decoder().items():
             lengths[index] = 0 if added.special else len(added.content.encode())
         return lengths
+
+    def spellings(self) -> list[bytes]:
+        """The bytes of each token, which may be only a part of a character. A special token spells its name."""
+        byte_of = _byte_of_letter()
+        added = {index: token.content.encode() for index, token in self._backend.get_added_tokens_decoder().items()}
+        return [
+            added.get(index) or bytes(byte_of[letter] for letter in self._backend.id_to_token(index))
+            for index in range(self.vocab_size)
+        ]

@@ -55,11 +55,15 @@ def _inputs_and_targets(windows: Tensor) -> tuple[Tensor, Tensor]:
     return windows[..., :-1].flatten(1), windows[..., 1:].flatten(1).contiguous()
 
 
+def predict(kernels: Kernels, weights: Weights, inputs: Tensor) -> Tensor:
+    """The logits before their cap, without dropout, for `inputs` of [members, batch × block] tokens."""
+    return _forward(kernels, weights, inputs, None)[0]
+
+
 def mean_losses(kernels: Kernels, weights: Weights, windows: Tensor) -> Tensor:
     """Each member's loss, without dropout, on `windows` of [members, batch, block + 1] tokens."""
     inputs, targets = _inputs_and_targets(windows)
-    logits, _ = _forward(kernels, weights, inputs, None)
-    return kernels.losses(logits, targets).mean(1)
+    return kernels.losses(predict(kernels, weights, inputs), targets).mean(1)
 
 
 def write_gradients(kernels: Kernels, weights: Weights, windows: Tensor, dropout: Dropout, grads: Weights) -> None:

@@ -100,7 +100,7 @@ class PlainKernels(Kernels):
         query, key = normed.mul_(scale).to(self.dtype)
         weights = torch.baddbmm(self.future, query, key.mT, alpha=self.head_size**-0.5).softmax(-1)
         if site is None:
-            return self._merge_heads([torch.bmm(weights, parts[2])], len(qkv)), ()
+            return self._merge_heads([torch.bmm(weights, parts[2])], len(qkv)), (weights,)
         mask = self._draw_mask(site, weights)
         kept = weights * mask
         mixed = self._undo_dropout_loss(self._merge_heads([torch.bmm(kept, parts[2])], len(qkv)), site)
