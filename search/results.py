@@ -18,10 +18,11 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 def _described(ledger: Ledger) -> Iterator[tuple[Row, Entry, Row, Protocol]]:
     """Each run, after the columns that identify it, and before its cell's record and protocol."""
-    cells = ledger.facts("cell")
+    # In this order, so that each run has its cell even while a job is adding both.
+    entries, cells = ledger.entries(), ledger.facts("cell")
     protocols = {key: Protocol(**cell["protocol"]) for key, cell in cells.items()}
     numbers: dict[str, dict[object, int]] = {key: {} for key in cells}
-    for entry in ledger.entries():
+    for entry in entries:
         cell, protocol, numbered = cells[entry.cell_key], protocols[entry.cell_key], numbers[entry.cell_key]
         identity = {
             "cell": cell["name"],
@@ -71,7 +72,7 @@ def trace_rows(ledger: Ledger) -> list[Row]:
     ]
 
 
-def _spreadsheet_cell(value: object) -> object:
+def spreadsheet_cell(value: object) -> object:
     if isinstance(value, str) and value.startswith(_FORMULA_STARTS):
         return f"'{value}"  # a name must not run as a spreadsheet formula
     return "" if isinstance(value, float) and math.isnan(value) else value
@@ -90,6 +91,6 @@ def write_tables(ledger: Ledger) -> None:
     if rows := result_rows(ledger):
         _write_parquet(rows, folder / "results.parquet")
         with atomic_path(folder / "results.csv") as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
-            csv.writer(file).writerows([list(rows[0]), *(map(_spreadsheet_cell, row.values()) for row in rows)])
+            csv.writer(file).writerows([list(rows[0]), *(map(spreadsheet_cell, row.values()) for row in rows)])
     if rows := trace_rows(ledger):
         _write_parquet(rows, folder / "trace.parquet")

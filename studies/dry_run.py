@@ -13,7 +13,9 @@ from dropout_decay.schedules.frozen import FrozenFormula
 from dropout_decay.schedules.schedule import Schedule
 from dropout_decay.search.cell import cell_name
 from dropout_decay.studies import holdout, searching
+from dropout_decay.studies.budget import StageBudget, stage_budgets
 from dropout_decay.studies.calibration import check_calibration
+from dropout_decay.studies.displayable import Displayable
 from dropout_decay.studies.experiment import schedules_for
 from dropout_decay.studies.overrides import Command
 from dropout_decay.studies.placement import Placement
@@ -38,10 +40,12 @@ class PlannedCell:
     """Those known before training."""
     seconds: float
     memory_bytes: int
+    params: int
+    stages: list[StageBudget]
 
 
 @dataclass(frozen=True)
-class Estimate:
+class Estimate(Displayable):
     """Training and evaluation with nothing reused; building tokens is not counted."""
 
     cells: list[PlannedCell]
@@ -93,7 +97,8 @@ def estimate(command: Command, study: Study, placement: Placement, frozen: Froze
             costs[sizes] = measure_cost(protocol, n_at_once, engine)
         rates = {schedule.name: schedule.dropout for schedule in known}
         seconds, memory = n_runs * costs[sizes].run_seconds(protocol), costs[sizes].memory_bytes
-        cells.append(PlannedCell(role, cell_name(corpus_name, protocol), n_runs, rates, seconds, memory))
+        name, budgets = cell_name(corpus_name, protocol), stage_budgets(protocol.stages)
+        cells.append(PlannedCell(role, name, n_runs, rates, seconds, memory, protocol.params, budgets))
     is_open_ended = command in ("search", "calibrate") and not study.search.most_trials
     open_ended_minutes = (is_open_ended and study.search.minutes) or 0
     return Estimate(

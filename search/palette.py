@@ -1,0 +1,16 @@
+"""How lines are told apart in every figure: by Okabe and Ito's colours for colour-blind readers, and by shape."""
+
+from typing import Any
+
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
+GREY = "#777777"
+_DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")
+_SYMBOLS = ("circle", "square", "diamond", "triangle-up", "triangle-down", "x")
+
+
+def line_style(index: int) -> dict[str, Any]:
+    """The `line` and `marker` of a plotly trace, for an index into `COLOURS`."""
+    return {
+        "line": {"color": COLOURS[index], "dash": _DASHES[index], "width": 1.6 if index else 2.4},
+        "marker": {"color": COLOURS[index], "symbol": _SYMBOLS[index], "size": 7},
+    }
