@@ -10,8 +10,10 @@ from optuna.distributions import BaseDistribution, FloatDistribution
 from optuna.storages import RDBStorage
 from optuna.trial import FrozenTrial, TrialState
 
+from dropout_decay.model.run import Run
 from dropout_decay.schedules.errors import InputError
 from dropout_decay.schedules.schedule import Schedule
+from dropout_decay.search.annotations import describe_study, describe_trial, draw_leaders
 from dropout_decay.search.cell import Cell
 from dropout_decay.search.ledger import Role
 from dropout_decay.search.runner import Runner
@@ -55,6 +57,8 @@ class Search:
             self.study.set_user_attr("protocols", [cell.protocol.model_dump(mode="json") for cell in cells])
             # Kept, because neighbouring cells may have found more by the time this study resumes.
             self.study.set_user_attr("centre", list(centre))
+        protocols = {runner.register(cell): cell.protocol.model_dump(mode="json") for cell in cells}
+        describe_study(self.study, protocols, settings.model_dump(mode="json"))
         self.samplers = Samplers(settings, self.space, self.stages, self.study.user_attrs["centre"], cells[0].key)
 
     def trials(self, *states: TrialState) -> list[FrozenTrial]:
@@ -94,6 +98,7 @@ class Search:
             batch = self._ask(int(min(self.settings.batch - done % self.settings.batch, limit - done)))
             self.expect(0 if most_trials else len(batch))
             self._train_and_tell(batch)
+            draw_leaders(self.study)
             batch_seconds = time.monotonic() - began
             done, n_trained, spent = done + len(batch), n_trained + len(batch), spent + batch_seconds
             self.study.set_user_attr("seconds", spent)
@@ -140,6 +145,9 @@ class Search:
                     if stage not in reported:
                         trial.report(loss, stage)
                 if stop == n_stages:
+                    schedule = self.schedule(trial, self.cells[0])
+                    runs = self.runner.ledger.find(self.cells[0].key, [Run(schedule, of) for of in self.settings.seeds])
+                    describe_trial(trial, schedule, self.stages, list(runs.values()))
                     # A diverged run is infinite, not NaN: a failed trial would be proposed again.
                     self.study.tell(trial, by_stage[-1])
                 elif trial.should_prune():
