@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from dropout_decay.data.streams import damaged, open_bytes
@@ -38,7 +39,10 @@ class KeptModel:
 
 def _checksum(tensors: dict[str, Tensor], metadata: dict[str, str]) -> str:
     layout = {name: [str(tensor.dtype), *tensor.shape] for name, tensor in tensors.items()}
-    return hashlib.sha256(content_hash([metadata, layout]).encode() + safetensors.torch.save(tensors)).hexdigest()
+    digest = hashlib.sha256(content_hash([metadata, layout]).encode())
+    for name in sorted(tensors):
+        digest.update(tensors[name].flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def save_model(

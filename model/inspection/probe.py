@@ -1,0 +1,130 @@
+"""Whether a concept can be read from each layer's vectors by a linear classifier."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dropout_decay.data.labelled import Example
+from dropout_decay.model.inspection.classifier import held_out_predictions
+from dropout_decay.model.inspection.probe_design import N_FOLDS, N_SHUFFLES, Design, design
+from dropout_decay.model.inspection.reader import Reader
+from dropout_decay.model.inspection.settings import Probing
+from dropout_decay.model.inspection.text import printable
+from dropout_decay.model.inspection.view import OfRun, Origin, Section, View
+
+SIGNIFICANCE = 0.01
+
+
+@dataclass(frozen=True)
+class LayerScore:
+    layer: int
+    """0 is the embedding, which has no context."""
+    accuracy: float
+    """Balanced: the mean over classes of the share of held-out examples that were classified rightly."""
+    margin: float
+    """Half of an approximate 95% interval."""
+    shuffled_accuracy: float
+    """The mean over the shuffles."""
+    p_value: float
+    """The share of labellings, the true one included, whose best layer did at least as well as this one."""
+
+
+@dataclass(frozen=True)
+class ProbedRun(OfRun):
+    layers: list[LayerScore]
+    best_layer: int
+    found: bool
+
+    def records(self) -> list[dict[str, Any]]:
+        return [vars(layer) for layer in self.layers]
+
+    @property
+    def verdict(self) -> str:
+        best, embedding = self.layers[self.best_layer], self.layers[0]
+        if not self.found:
+            return f"no evidence of the concept. No layer beats shuffled labels at p ≤ {SIGNIFICANCE}."
+        verdict = f"the concept is found, best at layer {best.layer} with {best.accuracy:.1%}."
+        if embedding.p_value <= SIGNIFICANCE and best.accuracy - embedding.accuracy <= embedding.margin:
+            verdict += " The embedding does about as well, so the choice of tokens alone gives it away."
+        return verdict
+
+
+def _cells(of: LayerScore | None) -> list[str]:
+    if of is None:
+        return [""] * 3
+    return [f"{of.accuracy:.1%} ± {100 * of.margin:.1f}", f"{of.shuffled_accuracy:.1%}", f"{of.p_value:.3f}"]
+
+
+@dataclass(frozen=True)
+class ProbeReport(View[ProbedRun]):
+    classes: dict[str, int]
+    chance: float
+    probing: Probing
+
+    def findings(self) -> list[Section]:
+        classes = ", ".join(f"{printable(name)} {count:,}" for name, count in self.classes.items())
+        caption = (
+            f"Examples: {classes}.\nBalanced accuracy on held-out examples in {N_FOLDS} folds, beside that of "
+            f"{N_SHUFFLES} shuffles of the labels. Chance is {self.chance:.1%}."
+        )
+        headings = [name for letter, _ in self.lettered for name in (f"{letter} accuracy", f"{letter} shuffled", "p")]
+        rows = [
+            [layer or "0 (embedding)", *(cell for score in scores for cell in _cells(score))]
+            for layer, scores in enumerate(zip_longest(*(run.layers for run in self.runs)))
+        ]
+        verdicts = "\n".join(f"{letter}: {run.verdict}" for letter, run in self.lettered)
+        return [Section(caption, ["layer", *headings], rows), Section(verdicts)]
+
+
+def pooled_vectors(reader: Reader, texts: list[str], pooling: str) -> Tensor:
+    """[1 + layers, texts, width]: the mean of each text's vectors, or its last."""
+    sequences = reader.model.tokenizer.encode_batch(texts)
+    if pooling == "last":
+        sequences = [ids[-reader.block :] for ids in sequences]
+    shape = reader.model.protocol.shape
+    pooled = torch.zeros(shape.layers + 1, len(texts), shape.width)
+    for windows, reading in reader.read_all(sequences, predicts=False):
+        shares = torch.zeros(reading.vectors[0].shape[:2])
+        for row, window in zip(shares, windows, strict=True):
+            if pooling == "last":
+                row[-1] = 1
+            else:
+                row[window.first_new - window.start :] = 1 / len(sequences[window.sequence])
+        sums = torch.stack([torch.bmm(shares[:, None], layer)[:, 0] for layer in reading.vectors])
+        pooled.index_add_(1, torch.tensor([window.sequence for window in windows]), sums)
+    return pooled
+
+
+def _recalls(features: Tensor, plan: Design) -> Tensor:
+    """[labellings, classes]"""
+    is_right = held_out_predictions(features, plan.labellings, plan.folds) == plan.labellings
+    zeros = torch.zeros(len(plan.labellings), len(plan.classes), dtype=torch.float64)
+    right, total = (zeros.scatter_add(1, plan.labellings, of.double()) for of in (is_right, torch.ones_like(is_right)))
+    return right / total
+
+
+def score_layers(vectors: Tensor, plan: Design) -> list[LayerScore]:
+    recalls = torch.stack([_recalls(features, plan) for features in vectors])
+    accuracies = recalls.mean(-1)
+    # Against each labelling's best layer, so that looking at many layers finds nothing by luck. Ties count against.
+    p_values = (accuracies.amax(0) >= accuracies[:, :1] - 1e-12).double().mean(1)
+    # Agresti and Coull's two more right and two more wrong keep a perfect score from claiming no error.
+    sizes = plan.independent + 4 / len(plan.classes)
+    shrunk = (recalls[:, 0] * plan.independent + 2 / len(plan.classes)) / sizes
+    margins = 1.96 * (shrunk * (1 - shrunk) / sizes).sum(1).sqrt() / len(plan.classes)
+    columns = torch.stack([accuracies[:, 0], margins, accuracies[:, 1:].mean(1), p_values], 1)
+    return [LayerScore(layer, *row) for layer, row in enumerate(columns.tolist())]
+
+
+def probe(readers: Sequence[Reader], examples: Sequence[Example], probing: Probing) -> ProbeReport:
+    plan = design(examples, probing.seed)
+    runs = []
+    for reader in readers:
+        layers = score_layers(pooled_vectors(reader, plan.texts, probing.pooling), plan)
+        best = max(layers, key=lambda layer: layer.accuracy)
+        runs.append(ProbedRun(Origin.of(reader.model), layers, best.layer, best.p_value <= SIGNIFICANCE))
+    return ProbeReport(runs, plan.notes, plan.classes, 1 / len(plan.classes), probing)
