@@ -1,0 +1,62 @@
+"""A figure, as the plain dicts that plotly.js takes, in a style fit for print."""
+
+import html
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+Trace = dict[str, Any]
+INK, FAINT = "#222222", "#e8e8e8"
+# About a column and a half of a paper, at which the type is 10 points.
+EXPORT_WIDTH = 520
+_LONGEST_LABEL = 44
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    caption: str
+    data: list[Trace]
+    layout: dict[str, Any]
+
+    @property
+    def plotly(self) -> dict[str, Any]:
+        """As `plotly.graph_objects.Figure` takes it."""
+        return {"data": self.data, "layout": _STYLE | self.layout}
+
+
+_STYLE = {
+    "height": 360,
+    "font": {"family": "Helvetica, Arial, sans-serif", "size": 13, "color": INK},
+    "paper_bgcolor": "white",
+    "plot_bgcolor": "white",
+    "margin": {"l": 60, "r": 14, "t": 14, "b": 48},
+    "legend": {"orientation": "h", "x": 0, "y": 1.01, "yanchor": "bottom", "font": {"size": 12}},
+    "showlegend": True,
+    "hovermode": "closest",
+    "hoverlabel": {"namelength": -1},
+}
+
+
+def axis(title: str, **settings: object) -> dict[str, Any]:
+    frame = {"showline": True, "linecolor": INK, "ticks": "outside", "ticklen": 4, "gridcolor": FAINT}
+    return {"title": {"text": title, "standoff": 8}, "zeroline": False, "automargin": True, **frame, **settings}
+
+
+def label(name: str) -> str:
+    """plotly reads tags and entities in its labels. A long name keeps both ends, since either may tell it apart."""
+    half = _LONGEST_LABEL // 2
+    return html.escape(name if len(name) <= _LONGEST_LABEL else f"{name[:half]}…{name[1 - half :]}", quote=False)
+
+
+def numbers(values: Iterable[float]) -> list[float | None]:
+    """A line breaks where a run diverged."""
+    return [round(value, 6) if math.isfinite(value) else None for value in values]
+
+
+def rule(*, x: float | None = None, y: float | None = None, **line: object) -> dict[str, Any]:
+    """A line across the whole plot."""
+    ends = {"x0": x, "x1": x, "y0": 0, "y1": 1, "yref": "paper"}
+    ends = ends if y is None else {"y0": y, "y1": y, "x0": 0, "x1": 1, "xref": "paper"}
+    return {"type": "line", "layer": "below", "line": {"width": 1, **line}, **ends}

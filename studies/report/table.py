@@ -1,0 +1,88 @@
+"""A table, and its forms: cells of text for the page, CSV, Markdown and LaTeX."""
+
+import csv
+import io
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from dropout_decay.search import markdown
+from dropout_decay.search.results import spreadsheet_cell
+
+TEXT = ""
+_LATEX = str.maketrans(
+    {
+        **{character: f"\\{character}" for character in "&%$#_{}"},
+        # The line break before a row would take these as its own arguments.
+        **{character: f"{{{character}}}" for character in "[]*"},
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "`": r"\textasciigrave{}",
+        '"': r"\texttt{\char34}",
+    }
+)
+
+
+def _shown(value: object, form: str) -> str:
+    if isinstance(value, tuple):
+        return " ".join(_shown(item, form) for item in (value if len(set(value)) > 1 else value[:1]))
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    return "diverged" if isinstance(value, float) and math.isinf(value) else format(value, form)
+
+
+def _latex_text(text: str) -> str:
+    return re.sub("-(?=-)", "-{}", " ".join(text.split()).translate(_LATEX))
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    caption: str
+    columns: Mapping[str, str]
+    """Each heading, and the format of its numbers or `TEXT`. A tuple holds a number for each stage."""
+    rows: Sequence[Sequence[object]]
+
+    @property
+    def is_numeric(self) -> list[bool]:
+        return [form != TEXT for form in self.columns.values()]
+
+    @property
+    def cells(self) -> list[list[str]]:
+        return [[_shown(*pair) for pair in zip(row, self.columns.values(), strict=True)] for row in self.rows]
+
+    def to_csv(self) -> str:
+        """With every digit."""
+        text = io.StringIO()
+        rows = ([" ".join(map(str, of)) if isinstance(of, tuple) else of for of in row] for row in self.rows)
+        csv.writer(text).writerows(map(spreadsheet_cell, row) for row in (self.columns, *rows))
+        return text.getvalue()
+
+    def to_markdown(self) -> str:
+        headings, *rows = ([*map(markdown.escape, row)] for row in (self.columns, *self.cells))
+        return f"{markdown.table(headings, rows, self.is_numeric)}\n{markdown.escape(self.caption)}\n"
+
+    def to_latex(self) -> str:
+        def line(row: Sequence[str], is_numeric: Sequence[bool]) -> str:
+            cells = zip(map(_latex_text, row), is_numeric, strict=True)
+            return " & ".join(cell.replace("-", "$-$") if is_number else cell for cell, is_number in cells) + r" \\"
+
+        lines = [
+            f"% Needs \\usepackage{{booktabs}}. {_latex_text(self.caption)}",
+            f"\\begin{{tabular}}{{{''.join('r' if is_number else 'l' for is_number in self.is_numeric)}}}",
+            r"\toprule",
+            line(list(self.columns), [False] * len(self.columns)),
+            r"\midrule",
+            *(line(row, self.is_numeric) for row in self.cells),
+            r"\bottomrule",
+            r"\end{tabular}",
+        ]
+        return "\n".join(lines) + "\n"
+
+
+TABLE_FORMATS: dict[str, Callable[[Table], str]] = {"csv": Table.to_csv, "md": Table.to_markdown, "tex": Table.to_latex}
