@@ -16,9 +16,13 @@ from dropout_decay.api import (
 from dropout_decay.model.protocol import Protocol
 from dropout_decay.schedules.errors import InputError
 from dropout_decay.schedules.frozen import load_formula
+from dropout_decay.schedules.training.sampler import ExpandingPrefixSampler
+from dropout_decay.schedules.training.scheduler import DropoutScheduler
 from dropout_decay.studies.study import Study, load_study
 
 __all__ = [
+    "DropoutScheduler",
+    "ExpandingPrefixSampler",
     "InputError",
     "Protocol",
     "Study",

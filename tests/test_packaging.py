@@ -13,6 +13,8 @@ from tests.support import strict_json
 ROOT = Path(__file__).parents[1]
 LAYERS = ["schedules", "data", "model", "search", "studies"]
 BANNED = {"schedules": {"optuna", "torch"}, "data": {"optuna", "torch"}, "model": {"optuna"}}
+# It works on a user's torch model, and imports torch when it is handed one.
+USES_TORCH_LATE = ROOT / "schedules" / "training"
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
 
@@ -25,7 +27,18 @@ def test_imports_point_one_way(layer):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 for name in [node.module] if isinstance(node, ast.ImportFrom) else [of.name for of in node.names]:
                     assert name.startswith(allowed) or not name.startswith("dropout_decay"), (file, name)
-                    assert name.split(".")[0] not in BANNED.get(layer, ()), (file, name)
+                    banned = BANNED.get(layer, set()) - ({"torch"} if file.parent == USES_TORCH_LATE else set())
+                    assert name.split(".")[0] not in banned, (file, name)
+
+
+def test_schedules_import_without_torch():
+    files = [file for file in (ROOT / "schedules").rglob("*.py") if file.parent != USES_TORCH_LATE]
+    modules = [".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__") for file in files]
+    modules += ["schedules.training.scheduler", "schedules.training.sampler"]
+    code = f"import sys, {', '.join(f'dropout_decay.{module}' for module in modules)}; print(*sys.modules)"
+    imported = set(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split())
+    assert "dropout_decay.schedules.formula" in imported
+    assert not imported & BANNED["schedules"]
 
 
 @pytest.fixture(scope="module")

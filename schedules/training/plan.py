@@ -1,0 +1,157 @@
+"""Any kind of schedule, laid out over a user's optimizer steps."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from dropout_decay.schedules.errors import InputError
+from dropout_decay.schedules.family import Family
+from dropout_decay.schedules.formula import Formula
+from dropout_decay.schedules.frozen import FrozenFormula, load_formula
+from dropout_decay.schedules.schedule import Schedule, Stage
+from dropout_decay.schedules.steps import ramped_rate
+from dropout_decay.schedules.training.timeline import Counts, Timeline, one_or_each, whole
+
+ScheduleSource = Iterable[float] | Schedule | Family | Formula | FrozenFormula | str | Path
+_CURES = {
+    "unique_tokens": "unique_tokens: the size of each stage's prefix, or for a formula the size of a stream so far",
+    "sampled_tokens": "tokens_per_step: the tokens in one optimizer step, over all ranks and accumulated batches",
+    "n_stages": "stage_steps as a list, with a number for each stage",
+    "difficulty": "difficulty: the corpus's, as in the difficulty column of a results table",
+}
+
+
+class ExtrapolationWarning(UserWarning):
+    """A formula is in use outside the range that it was fitted on."""
+
+
+class _PartlyKnownStage(Stage):
+    """Asks for a missing fact only if it is read, since any family or term may read any of them."""
+
+    def __getattribute__(self, name: str) -> Any:
+        value = super().__getattribute__(name)
+        if value is None and name in _CURES:
+            raise InputError(f"This schedule depends on {name}. Pass {_CURES[name]}.")
+        return value() if name == "params" else value
+
+
+class Plan:
+    """`schedule` holds every stage, except on a stream, where it holds the present one alone."""
+
+    def __init__(
+        self,
+        source: ScheduleSource,
+        *,
+        stage_steps: Counts,
+        count_params: Callable[[], int],
+        unique_tokens: Counts | None,
+        tokens_per_step: int | None,
+        difficulty: float | None,
+        values: Mapping[str, float] | None,
+    ) -> None:
+        self._count_params = count_params
+        self._sizes = None if unique_tokens is None else one_or_each("unique_tokens", unique_tokens)
+        self._tokens_per_step = None if tokens_per_step is None else whole("tokens_per_step", tokens_per_step)
+        if difficulty is not None and not (isinstance(difficulty, int | float) and 0 < difficulty < float("inf")):
+            raise InputError(f"difficulty must be a number above 0, not {difficulty!r}.")
+        self._difficulty = difficulty
+        if values is not None and not isinstance(source, Family):
+            raise InputError("Only a family takes values. Pass a Family as the schedule, or leave values out.")
+        self.notes: list[str] = []
+        self._frozen = _as_frozen(source)
+        if self._frozen is None and isinstance(self._sizes, int):
+            raise InputError("Only a formula can follow a stream. Give unique_tokens for each stage, or leave it out.")
+
+        n_sizes = len(self._sizes) if isinstance(self._sizes, tuple) else None
+        if self._frozen:
+            self.timeline = Timeline(stage_steps, n_sizes)
+            self._first_stage = 0
+            self._apply_formula(self._stages(1 if self.stream_size else self.timeline.n_stages or 1))
+        elif isinstance(source, Family):
+            self.timeline = Timeline(stage_steps, n_sizes)
+            if self.timeline.n_stages is None:
+                raise InputError(f"A family needs the number of stages. Pass {_CURES['n_stages']}.")
+            self.schedule = _family_member(source, values or {}, self._stages(self.timeline.n_stages))
+        else:
+            self.schedule = source if isinstance(source, Schedule) else _listed(source)
+            if not self.schedule.dropout:
+                raise InputError("The schedule has no rates. Give one for each stage.")
+            self.timeline = Timeline(stage_steps, len(self.schedule.dropout))
+        if not self.stream_size:
+            self.schedule.check_stages(len(self.timeline.lengths))
+
+    @property
+    def stream_size(self) -> int | None:
+        return self._sizes if isinstance(self._sizes, int) else None
+
+    def resize_stream(self, unique_tokens: int, step: int) -> None:
+        if not self.stream_size:
+            raise InputError(
+                "This schedule was fixed in advance. To follow a stream, build the scheduler with a formula, and "
+                "with the stream's first size as unique_tokens."
+            )
+        if (size := whole("unique_tokens", unique_tokens)) != self._sizes:
+            self._sizes = size
+            self._apply_formula([self._stage(self.timeline.stage_at(step))])
+
+    def rates_at(self, step: int) -> tuple[float, ...]:
+        """For each of `SITES`. Past the end a ramp stops, and the last stage's mean holds."""
+        stage = self.timeline.stage_at(step)
+        if self.stream_size and stage != self._first_stage:
+            self._apply_formula([self._stage(stage)])
+        mean = self.schedule.dropout[0 if self.stream_size else stage]
+        length, left = self.timeline.length(stage), self.timeline.end(stage) - step
+        ramp = self.schedule.ramp if left > 0 else 0.0
+        return tuple(ramped_rate(mean * share, ramp, length - left + 0.5, length) for share in self.schedule.sites)
+
+    def _stages(self, count: int) -> list[Stage]:
+        return [self._stage(index) for index in range(count)]
+
+    def _stage(self, index: int) -> Stage:
+        facts: dict[str, Any] = {
+            "params": self._count_params,
+            "unique_tokens": self._sizes[index] if isinstance(self._sizes, tuple) else self._sizes,
+            "sampled_tokens": self._tokens_per_step and self._tokens_per_step * self.timeline.end(index),
+            "n_stages": self.timeline.n_stages,
+        }
+        return _PartlyKnownStage(number=index + 1, difficulty=self._difficulty, **facts)
+
+    def _apply_formula(self, stages: Sequence[Stage]) -> None:
+        assert self._frozen
+        self.schedule, self._first_stage = self._frozen.formula.schedule(stages, "formula"), stages[0].number - 1
+        # Once is enough: a stream that has left the range would say so at every report.
+        if not self.notes:
+            self.notes = self._frozen.extrapolation_notes(stages, "DropoutScheduler")
+            for note in self.notes:
+                warnings.warn(note, ExtrapolationWarning, stacklevel=4)
+
+
+def _as_frozen(source: ScheduleSource) -> FrozenFormula | None:
+    if isinstance(source, str | os.PathLike):
+        return load_formula(source)
+    if isinstance(source, Formula):
+        return FrozenFormula(formula=source)
+    return source if isinstance(source, FrozenFormula) else None
+
+
+def _listed(rates: Any) -> Schedule:
+    try:
+        # A mapping would pass its keys off as rates, and a set has no order.
+        if not isinstance(rates, Mapping | set):
+            return Schedule("schedule", tuple(rates))
+    except InputError:
+        raise
+    except (TypeError, ValueError):
+        pass
+    raise InputError(
+        f"{rates!r} is not a schedule. Give a list of rates, a Schedule, a Family with its values, "
+        "or a formula: its object, file, output folder or shipped name."
+    )
+
+
+def _family_member(family: Family, values: Mapping[str, float], stages: Sequence[Stage]) -> Schedule:
+    if set(values) != set(names := list(family.ranges(stages))):
+        raise InputError(f"The family {family.name} takes values for {names}, not {list(values)}.")
+    return Schedule(family.name, tuple(family.rates(values, stages)))

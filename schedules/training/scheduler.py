@@ -1,0 +1,204 @@
+"""A dropout scheduler for any PyTorch model."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from functools import cached_property
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+from dropout_decay.schedules.errors import InputError
+from dropout_decay.schedules.schedule import SITES, Schedule
+from dropout_decay.schedules.training.plan import Plan, ScheduleSource
+from dropout_decay.schedules.training.timeline import Counts, whole
+
+if TYPE_CHECKING:
+    from torch import nn
+    from torch.optim import Optimizer
+
+    from dropout_decay.schedules.training.discovery import Patterns
+
+STATE_VERSION = 1
+# Up to this many, a compiled model gets a graph for each.
+_FEW_RATES = 8
+
+
+class DropoutScheduler:
+    """Sets a model's dropout rates as training goes. The first applies at once, and the last holds past the end.
+
+        scheduler = DropoutScheduler(model, [0.3, 0.2, 0.0], stage_steps=1000)
+        for batch in loader:
+            ...
+            optimizer.step()
+            scheduler.step()
+
+    Args:
+        schedule: A rate for each stage, a `Schedule`, a `Family`, or a formula: its object, file, output folder
+            or shipped name.
+        stage_steps: Optimizer steps in every stage, or in each.
+        unique_tokens: For a formula, each stage's prefix. One number is the size so far of a stream: see `report`.
+        tokens_per_step: For a formula, the tokens in one optimizer step, over all ranks and accumulated batches.
+        params: For a formula, in place of the count of parameters that train.
+        difficulty: The corpus's, for a formula with that term.
+        values: A family's parameters.
+        include, exclude: Shell-style patterns over the names in `controlled`, or over the modules that hold them.
+        sites: Patterns, each with "embedding", "attention" or "residual", where names do not tell the site.
+        optimizer: With it, `step` counts this optimizer's steps however often it is called, and a `Schedule`'s
+            learning rate and weight decay are applied.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        schedule: ScheduleSource,
+        stage_steps: Counts,
+        *,
+        unique_tokens: Counts | None = None,
+        tokens_per_step: int | None = None,
+        params: int | None = None,
+        difficulty: float | None = None,
+        values: Mapping[str, float] | None = None,
+        include: Patterns | None = None,
+        exclude: Patterns = (),
+        sites: Mapping[str, str] | None = None,
+        optimizer: Optimizer | None = None,
+    ) -> None:
+        # These import torch, which `import dropout_decay` must not.
+        from dropout_decay.schedules.training.discovery import find_holders, listed
+        from dropout_decay.schedules.training.optimizer_link import OptimizerLink, optimizer_knobs
+        from dropout_decay.schedules.training.setter import RateSetter
+        from dropout_decay.schedules.training.sites import sites_of
+
+        self._model, self._given_params = model, None if params is None else whole("params", params)
+        self._holders = find_holders(model, include, exclude)
+        self._plan = Plan(
+            schedule,
+            stage_steps=stage_steps,
+            count_params=self._count_params,
+            unique_tokens=unique_tokens,
+            tokens_per_step=tokens_per_step,
+            difficulty=difficulty,
+            values=values,
+        )
+        if optimizer is None and (knobs := optimizer_knobs(self.schedule)):
+            raise InputError(
+                f"{self.schedule.name} also sets {', '.join(knobs)}. Pass optimizer, so that they are applied. If your "
+                "trainer applies them, pass Schedule(s.name, s.dropout, s.ramp, s.sites) in place of the schedule s."
+            )
+        self._sites = sites_of(self._holders, sites or {})
+        unknown = [holder.name for holder, site in zip(self._holders, self._sites, strict=True) if site is None]
+        if unknown and len(set(self.schedule.sites)) > 1:
+            raise InputError(
+                f"{self.schedule.name} gives each site its own rate, but the site of {listed(unknown)} cannot be told "
+                f"from the name. Pass sites, such as {{{unknown[0]!r}: 'residual'}}, or exclude it."
+            )
+        groups = [
+            [holder for holder, found in zip(self._holders, self._sites, strict=True) if (found or "residual") == site]
+            for site in SITES
+        ]
+        has_many_rates = self.schedule.ramp or self._plan.stream_size or len(set(self.schedule.dropout)) > _FEW_RATES
+        self._setter = RateSetter(groups, has_many_rates=bool(has_many_rates))
+        self._optimizer = None if optimizer is None else OptimizerLink(optimizer)
+        self._move_to(0)
+
+    def step(self) -> None:
+        """Call after each optimizer step. Given `optimizer`, further calls in between do nothing."""
+        self._move_to(self._step + (self._optimizer.take_new_steps() if self._optimizer else 1))
+
+    def seek(self, step: int) -> None:
+        """Go to where `step` optimizer steps have been taken."""
+        self._move_to(whole("step", step, least=0))
+        if self._optimizer:
+            self._optimizer.take_new_steps()
+
+    def report(self, unique_tokens: int) -> None:
+        """Give a stream's size so far, the same on every rank. The rate changes at once."""
+        self._plan.resize_stream(unique_tokens, self._step)
+        self._move_to(self._step)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "format_version": STATE_VERSION,
+            "step": self._step,
+            "stream_size": self.stream_size,
+            "last_rates": self._last_rates(self._step),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The schedule is not in the state: build the scheduler as before. Stages may be added to its end."""
+        is_ours = isinstance(state, Mapping) and state.keys() == self.state_dict().keys()
+        if not is_ours or state["format_version"] != STATE_VERSION:
+            raise InputError("This is not the state of this version's DropoutScheduler. To go on, call seek(step).")
+        step, own_size = whole("step", state["step"], least=0), self.stream_size
+        is_alike = bool(own_size) == bool(state["stream_size"])
+        if is_alike and own_size:
+            self._plan.resize_stream(state["stream_size"], step)
+        if not (is_alike and all(map(math.isclose, self._last_rates(step), state["last_rates"]))):
+            if own_size:
+                self.report(own_size)
+            raise InputError(
+                f"The state was saved under another schedule, stage_steps or model: they disagree at step {step}. "
+                f"Build the scheduler as before, or call seek({step}) to change schedule on purpose."
+            )
+        self.seek(step)
+
+    @property
+    def rate(self) -> float:
+        """For the coming step. If the sites differ, this is their mean."""
+        return self._rates[0] if len(set(self._rates)) == 1 else fmean(self._rates)
+
+    @property
+    def steps_taken(self) -> int:
+        return self._step
+
+    @property
+    def stage(self) -> int:
+        """Of the coming step, from 1."""
+        return self._plan.timeline.stage_at(self._step) + 1
+
+    @property
+    def schedule(self) -> Schedule:
+        """Each stage's mean rate, and the other knobs. On a stream it holds the present stage alone."""
+        return self._plan.schedule
+
+    @property
+    def stream_size(self) -> int | None:
+        """As last reported, or None if the schedule was fixed in advance."""
+        return self._plan.stream_size
+
+    @property
+    def controlled(self) -> dict[str, float]:
+        """Each rate that it sets, by name, as the model now has it."""
+        return {holder.name: float(holder.get()) for holder in self._holders}
+
+    @property
+    def sites(self) -> dict[str, str | None]:
+        """The site of each name in `controlled`, where it can be told."""
+        return {holder.name: site for holder, site in zip(self._holders, self._sites, strict=True)}
+
+    @cached_property
+    def params(self) -> int:
+        """The parameter count that a formula uses."""
+        from dropout_decay.schedules.training.parameters import count_params
+
+        return self._given_params or count_params(self._model)
+
+    def __repr__(self) -> str:
+        where = f"step={self._step}, stage={self.stage}, rate={self.rate:.4g}"
+        return f"DropoutScheduler({where}, controlling {len(self._holders)} rates)"
+
+    def _count_params(self) -> int:
+        return self.params
+
+    def _last_rates(self, step: int) -> list[float]:
+        rates = list(self._plan.rates_at(max(step - 1, 0)))
+        # Brings a stream's `schedule` back to the present stage.
+        self._plan.rates_at(self._step)
+        return rates
+
+    def _move_to(self, step: int) -> None:
+        self._step, self._rates = step, self._plan.rates_at(step)
+        self._setter.set(self._rates)
+        if self._optimizer:
+            self._optimizer.apply(self.schedule, self._plan.timeline, step)
