@@ -1,6 +1,5 @@
 """Labelled examples of a concept, from a CSV, JSON Lines or Parquet file."""
 
-import numbers
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -29,14 +28,17 @@ class Example:
     group: str = ""
 
 
+def _is_missing(value: object) -> bool:
+    """None, or one of pandas' two marks, of which NA cannot even be compared."""
+    return not isinstance(value, str) and str(value) in ("None", "nan", "<NA>")
+
+
 def _name(value: object, place: str) -> str:
     """One spelling for what formats and typists write differently: True and "TRUE", 1 and "1.0", "Yes " and "yes"."""
-    if value is None:
+    if _is_missing(value):
         return ""
     if isinstance(value, Iterable) and not isinstance(value, str):
         raise InputError(f"{place}: expected one label or group, but found {str(value)[:40]!r}. Give each row one.")
-    if isinstance(value, numbers.Real) and value != value:
-        return ""
     name = " ".join(unicodedata.normalize("NFC", str(value)).casefold().split())
     return re.sub(r"^(-?\d+)\.0$", r"\1", name.encode(errors="replace").decode())
 
@@ -44,8 +46,7 @@ def _name(value: object, place: str) -> str:
 def _collect(rows: Iterable[Row]) -> list[Example]:
     examples, n_characters = [], 0
     for place, (text, *names) in rows:
-        # pandas writes a missing text as NaN.
-        if not (text is None or isinstance(text, str) or text != text):
+        if not (isinstance(text, str) or _is_missing(text)):
             raise InputError(f"{place}: expected text, but found {type(text).__name__} {str(text)[:40]!r}. Quote it.")
         stripped = text.strip() if isinstance(text, str) else ""
         examples.append(Example(stripped, *(_name(value, place) for value in names)))
@@ -96,7 +97,8 @@ def _delimited_rows(path: Path, wanted: dict[str, str], encoding: str) -> Iterat
             for number, cells in table.rows:
                 yield f"{path}, line {number}", [cells[index] for index in indices]
     except HeaderNotFoundError as error:
-        _columns(path, error.likely_header, wanted)
+        partial = (row for row in error.first_rows if any(_matches(row, name) for name in wanted.values()))
+        _columns(path, next(partial, error.likely_header), wanted)
         raise
 
 

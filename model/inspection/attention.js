@@ -3,6 +3,8 @@
 // Okabe and Ito's colours, with their yellow replaced by one that shows on white.
 const COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#332288", "#555555"];
 const FAINTEST_LINE = 0.004;
+// One token's lines do not pile up, so they can be drawn more strongly.
+const FOCUS_GAIN = 3;
 const LARGEST_SQUARE = 64;
 
 const { levels, runs } = JSON.parse(document.getElementById("data").textContent);
@@ -42,13 +44,15 @@ class Panel {
   }
 
   addTokens(section, side) {
+    const column = section.querySelector(`.${side}`);
+    // Not on each token, or every line would be drawn again on the way from one to the next.
+    column.onpointerleave = () => change({ pointed: null });
     return this.tokens.map((label, position) => {
       const focus = { cut: this.cut, side, position };
-      const button = add(section.querySelector(`.${side}`), "button", {
+      const button = add(column, "button", {
         className: "token",
         title: label,
         onpointerenter: () => change({ pointed: focus }),
-        onpointerleave: () => change({ pointed: null }),
         onclick: () => change({ held: state.held === focus ? null : focus }),
       });
       add(button, "bdi", { textContent: label, dir: "ltr" });
@@ -116,11 +120,12 @@ class Panel {
     const y = (position) => ((position + 0.5) * height) / this.tokens.length;
     const ends = (side) => (focus?.side === side ? [focus.position] : range(this.tokens.length));
     const targets = ends("to");
+    const gain = (focus ? FOCUS_GAIN : 1) / Math.sqrt(heads.length);
     for (const head of heads) {
       pen.strokeStyle = colour(head);
       for (const from of ends("from")) {
         for (const to of targets) {
-          const strength = this.weight(state.layer, head, from, to) / Math.sqrt(heads.length);
+          const strength = Math.min(1, gain * this.weight(state.layer, head, from, to));
           if (strength < FAINTEST_LINE) continue;
           pen.globalAlpha = strength;
           pen.beginPath();

@@ -49,7 +49,7 @@ class ProbedRun(OfRun):
             return f"no evidence of the concept. No layer beats shuffled labels at p ≤ {SIGNIFICANCE}."
         verdict = f"the concept is found, best at layer {best.layer} with {best.accuracy:.1%}."
         if embedding.p_value <= SIGNIFICANCE and best.accuracy - embedding.accuracy <= embedding.margin:
-            verdict += " The embedding does about as well, so the choice of tokens alone gives it away."
+            verdict += " Context adds nothing clear: the choice of tokens alone gives it away."
         return verdict
 
 

@@ -90,7 +90,8 @@ class View(ABC, Generic[Result]):
             *(Section(f"Note: {printable(note)}") for note in self.notes),
         ]
 
-    def to_frame(self) -> pd.DataFrame:
+    def frame(self) -> pd.DataFrame:
+        """A row for each run and each of its tokens, heads or layers."""
         import pandas as pd
 
         return pd.DataFrame(
