@@ -21,6 +21,8 @@ def _files_at(path: Path) -> list[Path]:
             "and then one or two weights files or folders."
         ) from error
     if not path.is_dir():
+        if path.suffix.lower() != SUFFIX:
+            raise InputError(f"{path} is not a run. Give a {SUFFIX} file from --keep-weights, or its folder.")
         return [path]
     folder = path / WEIGHTS_FOLDER if (path / WEIGHTS_FOLDER).is_dir() else path
     search = folder.rglob if WEIGHTS_FOLDER in folder.resolve().parts else folder.glob

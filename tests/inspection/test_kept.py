@@ -64,6 +64,8 @@ def test_other_folders_say_what_to_do(pair, odd, tmp_path):
         inspect_tokens("a", tmp_path)
     with pytest.raises(InputError, match=r"no run at world\. Give the text first, in quotes"):
         inspect_tokens("hello", ["world", pair.folder])
+    with pytest.raises(InputError, match="is not a run"):
+        inspect_tokens("a", __file__)
     shutil.copytree(pair.folder, tmp_path / "out")
     shutil.copy(odd.paths[0], tmp_path / "out/weights/.unfinished.safetensors")
     assert len(inspect_tokens("a", tmp_path / "out").runs) == 2
