@@ -37,13 +37,19 @@ def _code(value: object) -> str:
     return markdown.code(value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False))
 
 
+def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """The dashboard leaves no space between columns."""
+    spaced, *body = ([f"{cell}&emsp;" for cell in row] for row in (headings, *rows))
+    return markdown.table(spaced, body)
+
+
 def _settings_table(settings: Mapping[str, object]) -> str:
     rows = []
     for name, value in settings.items():
         given = {key: of for key, of in value.items() if of is not None} if isinstance(value, Mapping) else value
         if given not in (None, {}):
             rows.append([_code(name), _code(given)])
-    return markdown.table(["setting", "value"], rows)
+    return _table(["setting", "value"], rows)
 
 
 def describe_study(
@@ -58,13 +64,14 @@ def describe_study(
     varied = [name for name in fields if any(protocol.get(name) != shared[name] for protocol in protocols)]
     by_cell = [[_code(cell), *(_code(protocol.get(name)) for name in varied)] for cell, protocol in cells.items()]
     parts = [
+        "### Trials\n",
         "A trial is a dropout schedule. Its value is the final validation loss in nats, averaged over the seeds and "
         "cells, and its intermediate values are the losses after each stage. Early losses mislead: the best schedule "
         "is often the worst after the first stage.\n",
         "The best trial is partly the luckiest. The study's `winner` attribute is the trial that won once the leaders "
         "had run again on fresh seeds.\n",
         "### Protocol\n",
-        markdown.table(["cell", *map(_code, varied)], by_cell),
+        _table(["cell", *map(_code, varied)], by_cell),
         _settings_table({name: value for name, value in shared.items() if name not in varied}),
         "### Search\n",
         _settings_table(settings),
@@ -88,7 +95,7 @@ def _trial_note(schedule: Schedule, stages: Sequence[Stage], val: Sequence[float
         [str(stage.number), f"{stage.unique_tokens:,}", f"{rate:.3f} {_bar(rate)}", *of_stage]
         for stage, rate, of_stage in zip(stages, schedule.dropout, losses, strict=False)
     ]
-    note = markdown.table(["stage", "unique tokens", "dropout", "validation loss", "training loss"], rows)
+    note = _table(["stage", "unique tokens", "dropout", "validation loss", "training loss"], rows)
     knobs = {knob: value for knob, value in schedule.definition().items() if knob != "dropout"}
     return f"{note}\n{_settings_table(knobs)}" if knobs else note
 

@@ -24,5 +24,5 @@ def code(text: str) -> str:
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]], is_numeric: Sequence[bool] = ()) -> str:
     """The cells are Markdown already."""
-    rules = ["---:" if to_right else "---" for to_right in is_numeric or [False] * len(headings)]
+    rules = ["---:" if to_right else ":---" for to_right in is_numeric or [False] * len(headings)]
     return "".join(f"| {' | '.join(row)} |\n" for row in (headings, rules, *rows))

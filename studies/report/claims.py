@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dropout_decay.schedules.formula import Formula
 from dropout_decay.studies.report.series import CellRuns, Series
@@ -17,9 +17,9 @@ class Claim:
     candidate: Series
     controls: list[Series]
     comparisons: list[StoredComparison]
-    novelty: StoredNovelty | None
+    novelty: StoredNovelty | None = None
     """None for a joint search, which is tested on the corpus that it searched."""
-    grid: list[Series]
+    grid: Sequence[Series] = ()
     """The static rates from which the best was chosen."""
 
     @property
@@ -45,42 +45,41 @@ class Claim:
 
 
 def _find(
-    cell: CellRuns, name: str, loss: float, seeds: Collection[int] | None, dropout: tuple[float, ...] | None
+    cell: CellRuns, name: str, loss: float, seeds: Collection[int], dropout: tuple[float, ...] | None = None
 ) -> Series | None:
     """By its numbers, since a cell keeps the names of the first job that trained it."""
     for series in reversed(cell.with_role("claim")):
         if series.schedule.name == name and dropout in (None, series.schedule.dropout):
-            on_seeds = series if seeds is None else series.on(seeds)
+            on_seeds = series.on(seeds)
             if on_seeds.runs and math.isclose(on_seeds.loss, loss):
                 return on_seeds
     return None
 
 
-def _claim(
-    cells: Sequence[CellRuns], comparisons: list[StoredComparison], holdout: HoldoutSummary | None = None, at: int = 0
-) -> Iterator[Claim]:
-    held = holdout.cells[at] if holdout else None
-    seeds = holdout.claim_seeds if holdout else None
-    for cell in sorted(cells, key=lambda cell: cell.corpus != comparisons[0].corpus):
-        candidate = _find(cell, "formula" if held else "joint", comparisons[0].loss, seeds, held and held.dropout)
-        controls = [_find(cell, of.control, of.control_loss, seeds, of.control_dropout) for of in comparisons]
-        if candidate and all(controls):
-            grid = [series.on(holdout.selection_seeds) for series in cell.with_role("selection")] if holdout else []
-            novelty = held.novelty if held else None
-            yield Claim(
-                cell, candidate, [*filter(None, controls)], comparisons, novelty, [of for of in grid if of.runs]
-            )
-            return
+def _claim(cell: CellRuns, name: str, comparisons: list[StoredComparison], seeds: Collection[int]) -> Claim | None:
+    candidate = _find(cell, name, comparisons[0].loss, seeds)
+    controls = [_find(cell, of.control, of.control_loss, seeds, of.control_dropout) for of in comparisons]
+    return Claim(cell, candidate, [*filter(None, controls)], comparisons) if candidate and all(controls) else None
 
 
-def holdout_claims(cells: Sequence[CellRuns], holdout: HoldoutSummary) -> list[Claim]:
+def holdout_claims(cells: Sequence[CellRuns], holdout: HoldoutSummary) -> Iterator[Claim]:
     size = len(holdout.comparisons) // max(1, len(holdout.cells))
-    return [
-        claim
-        for at in range(len(holdout.cells) if size else 0)
-        for claim in _claim(cells, holdout.comparisons[at * size : (at + 1) * size], holdout, at)
-    ]
+    for at, held in enumerate(holdout.cells if size else ()):
+        comparisons = holdout.comparisons[at * size : (at + 1) * size]
+        found = (_claim(cell, "formula", comparisons, holdout.claim_seeds) for cell in cells)
+        if claim := next(filter(None, found), None):
+            grid = (series.on(holdout.selection_seeds) for series in claim.cell.with_role("selection"))
+            yield replace(claim, novelty=held.novelty, grid=[series for series in grid if series.runs])
 
 
-def joint_claims(cells: Sequence[CellRuns], comparisons: Sequence[StoredComparison]) -> list[Claim]:
-    return [claim for comparison in comparisons for claim in _claim(cells, [comparison])]
+def joint_claims(cells: Sequence[CellRuns], comparisons: Sequence[StoredComparison]) -> Iterator[Claim]:
+    for comparison in comparisons:
+        # Its seeds are not stored. If a second job changed them, they are the first or the last of the winner's.
+        found = (
+            _claim(cell, "joint", [comparison], seeds)
+            for cell in cells
+            for series in cell.with_role("claim")
+            for seeds in ([*series.runs][: comparison.seeds], [*series.runs][-comparison.seeds :])
+        )
+        if claim := next(filter(None, found), None):
+            yield claim

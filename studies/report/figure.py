@@ -41,18 +41,29 @@ _STYLE = {
 
 def axis(title: str, **settings: object) -> dict[str, Any]:
     frame = {"showline": True, "linecolor": INK, "ticks": "outside", "ticklen": 4, "gridcolor": FAINT}
-    return {"title": {"text": title, "standoff": 8}, "zeroline": False, "automargin": True, **frame, **settings}
+    return {
+        "title": {"text": title, "standoff": 8, "font": {"size": 14}},
+        "zeroline": False,
+        "automargin": True,
+        **frame,
+        **settings,
+    }
 
 
 def label(name: str) -> str:
-    """plotly reads tags and entities in its labels. A long name keeps both ends, since either may tell it apart."""
+    """plotly reads tags, entities and TeX. A long name keeps both ends, since either may tell it apart."""
     half = _LONGEST_LABEL // 2
-    return html.escape(name if len(name) <= _LONGEST_LABEL else f"{name[:half]}…{name[1 - half :]}", quote=False)
+    short = name if len(name) <= _LONGEST_LABEL else f"{name[:half]}…{name[1 - half :]}"
+    return html.escape(short, quote=False).replace("$", "&#36;")
 
 
 def numbers(values: Iterable[float]) -> list[float | None]:
     """A line breaks where a run diverged."""
     return [round(value, 6) if math.isfinite(value) else None for value in values]
+
+
+def translucent(colour: str) -> str:
+    return f"rgba({', '.join(map(str, bytes.fromhex(colour[1:])))}, 0.16)"
 
 
 def rule(*, x: float | None = None, y: float | None = None, **line: object) -> dict[str, Any]:

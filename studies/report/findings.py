@@ -74,8 +74,8 @@ def read_findings(folder: Path) -> Findings:
 
     is_shared = ledger.facts("search").get("search scope") == "shared"
     searches = find_searches(cells, is_shared, search.studies if search else [])
-    joint = joint_claims(cells, search.comparisons if search else [])
-    holdouts = holdout_claims(cells, holdout) if holdout else []
+    joint = list(joint_claims(cells, search.comparisons if search else []))
+    holdouts = list(holdout_claims(cells, holdout)) if holdout else []
     if holdout and len(holdouts) < len(holdout.cells):
         notes.append("Left out of this report: results in holdout.json that this folder's runs do not bear out.")
     notes += holdout.notes if holdout and holdouts else []
@@ -85,6 +85,8 @@ def read_findings(folder: Path) -> Findings:
     held_out = next((of for of in known if holdouts and all(claim.follows(of.formula) for claim in holdouts)), None)
     if frozen and holdouts and not (held_out and held_out.formula == frozen.formula):
         notes.append("The holdout is of another formula than the one now in formula.json, and says nothing about that.")
+    elif holdouts and not held_out:
+        notes.append("This folder does not record the formula that was held out, only the rates that it gave.")
     if tried and held_out and tried[-1].formula not in (held_out.formula, frozen and frozen.formula):
         notes.append(f"A holdout of {tried[-1].name} was also begun here. The gains shown are not its.")
 

@@ -20,7 +20,7 @@ def write_images(figures: Mapping[Path, Figure]) -> None:
         raise InputError("Exporting figures needs kaleido. Run: pip install 'dropout-decay[export]'") from error
 
     async def draw() -> None:
-        # MathJax would come from the internet, and would typeset a name that has dollar signs.
+        # MathJax would come from the internet, and no label needs it.
         async with Kaleido(mathjax=False) as browser:
             for path, figure in figures.items():
                 options = {"format": path.suffix[1:], "width": EXPORT_WIDTH}

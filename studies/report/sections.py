@@ -56,17 +56,33 @@ def _overviews(findings: Findings) -> Iterator[Section]:
         yield Section(title, [*filter(None, figures)], [tables.winners(searches)])
 
 
-def _cell(kind: str, cell: CellRuns, shown: Sequence[Series], others: Sequence[Figure | None], table: Table) -> Section:
-    curves = cell_figures.curves(cell, shown, "validation"), cell_figures.curves(cell, shown, "training")
-    figures = [*filter(None, (cell_figures.rates(shown), *others, *curves))]
-    return Section(cell.name, figures, [table, tables.budget(cell)], kind=kind)
+def _cell(
+    kind: str,
+    cell: CellRuns,
+    shown: Sequence[Series],
+    reference: Series | None,
+    others: Sequence[Figure | None],
+    table: Table,
+) -> Section:
+    figures = [
+        cell_figures.rates(shown),
+        *others,
+        cell_figures.curves(cell, shown, "validation"),
+        cell_figures.curves(cell, shown, "training"),
+        cell_figures.differences(cell, shown, reference) if reference else None,
+    ]
+    return Section(cell.name, [*filter(None, figures)], [table, tables.budget(cell)], kind=kind)
+
+
+def _losses_caption(cell: CellRuns, half: str) -> str:
+    return f"Losses in nats, on the {half} half of the validation split." if cell.protocol else "Validation losses."
 
 
 def _claim(claim: Claim) -> Section:
     shown, twin = [claim.candidate, *claim.controls], claim.controls[0]
-    table = tables.schedules(shown, twin, "Losses in nats, on the second half of the validation split.")
+    table = tables.schedules(shown, twin, _losses_caption(claim.cell, "second"))
     sweep = cell_figures.static_sweep(claim.grid, shown, twin)
-    return _cell("Holdout" if claim.is_holdout else "Comparison", claim.cell, shown, [sweep], table)
+    return _cell("Holdout" if claim.is_holdout else "Comparison", claim.cell, shown, twin, [sweep], table)
 
 
 def _given(kind: str, cell: CellRuns, listed: Sequence[Series]) -> Section:
@@ -75,8 +91,8 @@ def _given(kind: str, cell: CellRuns, listed: Sequence[Series]) -> Section:
     varying = [of for of in series if not of.schedule.is_static]
     # The other static rates have their own figure.
     shown = [*varying[: len(COLOURS) - 1], *filter(None, [static])] if varying else series[: len(COLOURS)]
-    table = tables.schedules(series, static, "Losses in nats, on the first half of the validation split.")
-    return _cell(kind, cell, shown, [cell_figures.static_sweep(series, shown)], table)
+    table = tables.schedules(series, static, _losses_caption(cell, "first"))
+    return _cell(kind, cell, shown, static, [cell_figures.static_sweep(series, shown)], table)
 
 
 def _searched(cell: CellRuns, search: SearchedCells, control: SearchedCells | None) -> Section:
@@ -95,7 +111,8 @@ def _searched(cell: CellRuns, search: SearchedCells, control: SearchedCells | No
     others = [study_figures.progress(of) for of in (search, control) if of and len(of.cells) == 1]
     others.append(cell_figures.static_sweep([trial.by_cell[cell] for trial in search.trials], shown))
     caption = "The leading trials and the first, on the seeds that they were chosen on."
-    return _cell("Search", cell, shown, others, tables.schedules(listed, by_number[first.number], caption))
+    reference = by_number[first.number]
+    return _cell("Search", cell, shown, reference, others, tables.schedules(listed, reference, caption))
 
 
 def _cells(findings: Findings) -> Iterator[Section]:

@@ -39,10 +39,6 @@ class StoredNovelty(BaseModel):
 
 
 class StoredCell(BaseModel):
-    corpus: str
-    model: str
-    dropout: tuple[float, ...]
-    ramp: float
     novelty: StoredNovelty
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import astuple
+from operator import attrgetter
 from statistics import fmean
 
 from dropout_decay.schedules.fit_summary import FitSummary
@@ -20,11 +21,11 @@ _LOSS, _GAIN, _RATE = ".4f", "+.4f", ".3f"
 def gains(claims: Sequence[Claim]) -> Table:
     columns = {"corpus": TEXT, "model": TEXT, "text": TEXT, "control": TEXT, "gain": _GAIN, "low": _GAIN}
     columns |= {"high": _GAIN, "bits/byte": _GAIN, "wins": "d", "seeds": "d", "verdict": TEXT}
+    numbers = attrgetter("gain", "low", "high", "gain_bits_per_byte", "wins", "seeds")
     rows = [
-        [of.corpus, of.model, claim.standing, of.control, of.gain, of.low, of.high, *rest]
+        [of.corpus, of.model, claim.standing, of.control, *numbers(of), of.verdict]
         for claim in claims
         for of in claim.comparisons
-        for rest in [(of.gain_bits_per_byte, of.wins, of.seeds, of.verdict)]
     ]
     return Table("gains", "Paired gains in nats, with Student's 95% interval from low to high.", columns, rows)
 

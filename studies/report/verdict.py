@@ -51,7 +51,7 @@ def _point(of: StoredComparison) -> str:
     if not math.isfinite(of.gain):
         return f"Against {control}{rate}: a run diverged, so there is no gain to give."
     wins = f"ahead on {of.wins} of {counted(of.seeds, 'seed')}"
-    return f"Against {control}{rate}: {of.verdict}. The gain is {_gain(of)}, {wins}."
+    return f"Against {control}{rate}: {of.verdict}. {_gain(of)}, {wins}."
 
 
 def _claims_headline(claims: Sequence[Claim], candidate: str) -> str:
@@ -82,9 +82,10 @@ def _claims_headline(claims: Sequence[Claim], candidate: str) -> str:
 def _claim_paragraphs(claims: Sequence[Claim]) -> Iterator[Paragraph]:
     for claim in claims:
         if claim.novelty:
-            opening = f"The formula on {claim.subject} ({claim.novelty.description})."
+            standing = claim.novelty.description
+            opening = f"The formula was tested on {claim.subject}. {standing[:1].upper()}{standing[1:]}."
         else:
-            opening = f"The joint search's winner on {claim.subject} (not a holdout: the search used this corpus)."
+            opening = f"The joint winner was tested on {claim.subject}. Not a holdout: the search used this corpus."
         yield Paragraph(opening, [_point(of) for of in claim.comparisons])
     if claims:
         yield Paragraph(

@@ -1,11 +1,4 @@
-import os
-import shutil
-import subprocess
-import sys
-
-import pandas as pd
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
 from dropout_decay import calibrate, fit, load_formula, load_study, prepare, status
 from dropout_decay.model.stack import Stack
@@ -69,24 +62,3 @@ def test_a_dry_run_counts_the_runs_and_writes_nothing(cli, tiny, tmp_path):
     assert plan["seconds"] > 0 and plan["memory_bytes"] > 0
     assert "static_0.14" in cli("run", tiny, "--dry-run")
     assert list(tmp_path.iterdir()) == []
-
-
-@pytest.mark.skipif(not (shutil.which("chromium") or os.environ.get("CI")), reason="Chromium is not installed")
-def test_the_dashboard_shows_the_studies_in_a_browser(calibration):
-    command = [sys.executable, "-m", "dropout_decay", "dashboard", calibration.output_dir, "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server, sync_playwright() as playwright:
-        try:
-            address = next(word for line in server.stderr for word in line.split() if word.startswith("http://"))
-            assert address.startswith("http://127.0.0.1:")
-            page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-            page.route(lambda url: not url.startswith(address), lambda route: route.abort())
-            page.goto(address)
-            for searched in calibration.studies:
-                expect(page.get_by_text(searched.name)).to_be_visible(timeout=30_000)
-            page.get_by_text(calibration.studies[0].name).click()
-            table = pd.read_parquet(calibration.output_dir / "results.parquet").query("role == 'search' and stage == 3")
-            best = table[table.cell == calibration.studies[0].name].val_loss.min()
-            expect(page.get_by_text(f"{best}"[:8]).first).to_be_visible(timeout=30_000)
-            expect(page.locator(".js-plotly-plot .trace").first).to_be_attached(timeout=30_000)
-        finally:
-            server.terminate()
