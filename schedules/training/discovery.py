@@ -102,18 +102,19 @@ def _walk(module: nn.Module, path: str, parent: nn.Module, seen: set[int]) -> It
     if id(module) in seen:
         return
     seen.add(id(module))
+    kind: type = type(module)
     is_scripted = isinstance(module, torch.jit.ScriptModule)
     if isinstance(module, _DropoutNd) or (is_scripted and re.search("Dropout|MultiheadAtt", str(module.original_name))):
         yield Holder(path or "p", module, "p", parent)
     else:
-        is_dropout_class = _is_rate_name(words(type(module).__name__))
-        for key in _rate_attributes(type(module), tuple(vars(module)), is_dropout_class):
+        is_dropout_class = _is_rate_name(words(kind.__name__))
+        for key in _rate_attributes(kind, tuple(vars(module)), is_dropout_class):
             if _is_rate(getattr(module, key, None)):
                 if is_dropout_class:
                     yield Holder(path or key, module, key, parent)
                 else:
                     yield Holder(_join(path, key), module, key, module)
-        for names, keys in _indirect_reads(type(module)):
+        for names, keys in _indirect_reads(kind):
             yield from _in_configs(module, module, "", names, keys)
     # Names leave out wrappers, so that one pattern serves with and without them.
     is_parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)

@@ -95,14 +95,16 @@ def _with_floats(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     return function(*map(plain, args), **{name: plain(argument) for name, argument in kwargs.items()})
 
 
-_uncompiled_with_floats = torch.compiler.disable(_with_floats)
+_uncompiled_with_floats = torch.compiler.disable(_with_floats)  # type: ignore[no-untyped-call]
 _RATE_POSITION = 10  # of `dropout_p`, in `multi_head_attention_forward`
 
 
-@torch.compiler.allow_in_graph
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _multi_head_attention(rate: Tensor, *args: Any, **kwargs: Any) -> Any:
     arguments: Any = (*args[:_RATE_POSITION], _Traced(rate), *args[_RATE_POSITION:])
-    return functional.multi_head_attention_forward(*arguments, **kwargs)
+    # A graph runs with overrides switched off, since the compiler expects to have applied them all.
+    with torch._C._EnableTorchFunction():
+        return functional.multi_head_attention_forward(*arguments, **kwargs)
 
 
 def _dropout(input: Tensor, p: LiveRate, training: bool = True, inplace: bool = False, *, train: bool = True) -> Tensor:

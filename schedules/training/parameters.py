@@ -7,7 +7,7 @@ from dropout_decay.schedules.errors import InputError
 
 def count_params(model: nn.Module) -> int:
     """Those that train, since only they can memorise. Tied weights count once, and sharded ones in full."""
-    sizes = {}
+    sizes: dict[int, int] = {}
     for module in model.modules():
         # FSDP's wrapper class flattens its weights, and shows each rank only a slice. `fully_shard` shows full sizes.
         flat = getattr(vars(module).get("_handle"), "flat_param", None)

@@ -16,7 +16,8 @@ _FEED_FORWARD = r"mlp|ff|ffn|feedforward|feed_forward"
 
 def sites_of(holders: list[Holder], told: Mapping[str, str]) -> list[str | None]:
     """None where neither the user nor the names say."""
-    names, given = [holder.name for holder in holders], {}
+    names = [holder.name for holder in holders]
+    given: dict[str, str] = {}
     for pattern, site in told.items():
         if site not in SITES:
             raise InputError(f"unknown site {site!r}. {suggestion(str(site), SITES)}")
