@@ -5,6 +5,7 @@ from pathlib import Path
 from dropout_decay.data.store import (
     MANIFEST_NAME,
     Manifest,
+    check_manifest_version,
     read_manifest,
     tokenizer_path,
     tokens_path,
@@ -39,6 +40,8 @@ def find_cache(cache_dir: Path, vocab_size: int, train_tokens: int, val_tokens: 
             f"{cache_dir} holds several caches. Give one of them as --cache-dir, or name the corpus with "
             f"--corpus:{_listing(choices)}"
         )
+    for folder in folders:
+        check_manifest_version(folder)
     others = "".join(f"\n  {path}" for path in sorted(cache_dir.glob("tokens-v*.npy")) if not is_ours)
     others += _listing(caches)
     raise InputError(

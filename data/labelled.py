@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dropout_decay.data.corpus import Corpus
 from dropout_decay.data.delimited import HeaderNotFoundError, open_delimited
-from dropout_decay.data.records import RECORD_READERS, _json_values, _open_parquet, read_delimited, read_parquet
+from dropout_decay.data.records import RECORD_READERS, json_values, open_parquet, read_delimited, read_parquet
 from dropout_decay.data.streams import damaged, format_suffix
 from dropout_decay.schedules.errors import InputError
 
@@ -105,7 +105,7 @@ def _delimited_rows(path: Path, wanted: dict[str, str], encoding: str) -> Iterat
 def _json_rows(path: Path, wanted: dict[str, str], encoding: str) -> Iterator[Row]:
     # Writers leave out a key whose value is null, so only the whole file shows that a column is missing.
     keys: dict[str, None] = {}
-    for place, record in _json_values(path, encoding):
+    for place, record in json_values(path, encoding):
         if not isinstance(record, dict):
             raise InputError(f'{path}, {place}: expected a record such as {{"text": "...", "label": "..."}}.')
         keys.update(dict.fromkeys(record))
@@ -123,7 +123,7 @@ def _parquet_rows(path: Path, wanted: dict[str, str], encoding: str) -> Iterator
     import pyarrow
     import pyarrow.parquet
 
-    with _open_parquet(path) as stream:
+    with open_parquet(path) as stream:
         try:
             file = pyarrow.parquet.ParquetFile(stream, page_checksum_verification=True)
             columns = _columns(path, file.schema_arrow.names, wanted)

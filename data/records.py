@@ -64,7 +64,7 @@ def _as_text(value: object, path: Path, place: str) -> str:
 
 
 @contextmanager
-def _open_parquet(path: Path) -> Iterator[IO[bytes]]:
+def open_parquet(path: Path) -> Iterator[IO[bytes]]:
     with open_bytes(path) as unpacked, path.open("rb") as raw:
         # A name such as x.parquet.gzip often means only that the pages inside are compressed.
         if raw.read(4) == b"PAR1" or path.suffix.lower() in (".parquet", ".pq"):
@@ -80,7 +80,7 @@ def read_parquet(path: Path, corpus: Corpus) -> Iterator[str]:
     import pyarrow
     import pyarrow.parquet
 
-    with _open_parquet(path) as stream:
+    with open_parquet(path) as stream:
         try:
             # These settings read page by page. The defaults load a whole row group's column.
             file = pyarrow.parquet.ParquetFile(
@@ -99,7 +99,7 @@ def read_parquet(path: Path, corpus: Corpus) -> Iterator[str]:
             raise wrong_encoding(path, corpus.encoding) from error
 
 
-def _json_values(path: Path, encoding: str) -> Iterator[tuple[str, object]]:
+def json_values(path: Path, encoding: str) -> Iterator[tuple[str, object]]:
     """Each record, and where it stands."""
     with open_text(path, encoding) as stream:
         for number, line in enumerate(bounded_lines(stream, path), start=1):
@@ -132,7 +132,7 @@ def read_json_lines(path: Path, corpus: Corpus) -> Iterator[str]:
     # Writers leave out a key whose value is null, so one record without it proves nothing.
     other_keys: dict[str, None] = {}
     found = False
-    for count, (place, record) in enumerate(_json_values(path, corpus.encoding)):
+    for count, (place, record) in enumerate(json_values(path, corpus.encoding)):
         if isinstance(record, dict):
             key = _text_column(path, record, corpus)
             if key is None:

@@ -13,35 +13,63 @@ from typing import TYPE_CHECKING, Any
 
 from dropout_decay.schedules.errors import InputError
 from dropout_decay.schedules.frozen import load_formula
-from dropout_decay.studies.overrides import Command, StudySource, resolve
+from dropout_decay.studies.overrides import Command, Resolved, StudySource, resolve
 from dropout_decay.studies.rates import ScheduleReport, rates_for
 
 if TYPE_CHECKING:
+    from dropout_decay.search.cluster.worker import Shift
+    from dropout_decay.search.own_cell import OwnCell
+    from dropout_decay.studies.caches import CacheReport
     from dropout_decay.studies.calibration import CalibrationReport
     from dropout_decay.studies.doctor import Diagnosis
     from dropout_decay.studies.dry_run import Estimate
     from dropout_decay.studies.experiment import RunReport
+    from dropout_decay.studies.frames import Results
     from dropout_decay.studies.freezing import FitReport
     from dropout_decay.studies.holdout import HoldoutReport
     from dropout_decay.studies.preparation import PrepareReport
+    from dropout_decay.studies.report.writing import ReportFiles
     from dropout_decay.studies.searching import SearchReport
     from dropout_decay.studies.status import Status
 
 
-def calibrate(study: StudySource, **settings: Any) -> CalibrationReport:
-    """Search every cell, fit and freeze a formula, and hold it out."""
-    resolved = resolve("calibrate", study, **settings)
+def _listed(given: Any) -> list[Any]:
+    return [given] if isinstance(given, str | Path) else list(given)
+
+
+def _resolve(
+    command: Command, study: StudySource | None, settings: dict[str, Any], *own_cells: Sequence[OwnCell] | None
+) -> Resolved:
+    resolved = resolve(command, study, **settings)
+    if any(cells is not None for cells in own_cells):
+        from dropout_decay.studies.own_cells import check_own_cells
+
+        check_own_cells([cells or () for cells in own_cells], resolved.study, settings)
+    return resolved
+
+
+def calibrate(
+    study: StudySource | None = None,
+    *,
+    cells: Sequence[OwnCell] | None = None,
+    holdout_cells: Sequence[OwnCell] | None = None,
+    **settings: Any,
+) -> CalibrationReport:
+    """Search every cell, fit and freeze a formula, and hold it out. Cells of your own replace the study's."""
+    resolved = _resolve("calibrate", study, settings, cells, holdout_cells)
     from dropout_decay.studies.calibration import run_calibration
 
-    return run_calibration(*resolved)
+    return run_calibration(*resolved, cells, holdout_cells or ())
 
 
-def run_search(study: StudySource, **settings: Any) -> SearchReport:
+def run_search(
+    study: StudySource | None = None, *, cells: Sequence[OwnCell] | None = None, **settings: Any
+) -> SearchReport:
     """The `search` command: the Optuna studies alone. (`dropout_decay.search` is a package.)"""
-    resolved = resolve("search", study, **settings)
+    resolved = _resolve("search", study, settings, cells)
     from dropout_decay.studies.searching import search_cells
 
-    return search_cells(*resolved)
+    return search_cells(*resolved, cells)
 
 
 def fit(
@@ -54,18 +82,18 @@ def fit(
     """Regress a formula on output folders or results tables, and freeze it at `out`."""
     from dropout_decay.studies.freezing import fit_and_freeze
 
-    listed = [sources] if isinstance(sources, str | Path) else sources
-    return fit_and_freeze(
-        [Path(source).expanduser() for source in listed], Path(out).expanduser(), encoding, forms=forms
-    )
+    paths = [Path(source).expanduser() for source in _listed(sources)]
+    return fit_and_freeze(paths, Path(out).expanduser(), encoding, forms=forms)
 
 
-def holdout(formula: str | Path, study: StudySource | None = None, **settings: Any) -> HoldoutReport:
-    """Compare a frozen formula with its controls, on each corpus and model."""
-    frozen, resolved = load_formula(formula), resolve("holdout", study, **settings)
+def holdout(
+    formula: str | Path, study: StudySource | None = None, *, cells: Sequence[OwnCell] | None = None, **settings: Any
+) -> HoldoutReport:
+    """Compare a frozen formula with its controls, on each corpus and model, or in cells of your own."""
+    frozen, resolved = load_formula(formula), _resolve("holdout", study, settings, cells)
     from dropout_decay.studies.holdout import run_holdout
 
-    return run_holdout(frozen, *resolved)
+    return run_holdout(formula, frozen, *resolved, cells)
 
 
 def run(study: StudySource | None = None, **settings: Any) -> RunReport:
@@ -104,6 +132,42 @@ def prepare(study: StudySource | None = None, *, allow_short_corpus: bool = Fals
     return prepare_corpus(*resolve("run", study, **settings), allow_short_corpus)
 
 
+def worker(
+    output_dir: str | Path | None = None,
+    *,
+    storage: str | None = None,
+    job: str | None = None,
+    corpus: Sequence[str | Path | Sequence[str | Path]] | str | Path = (),
+    **settings: Any,
+) -> Shift:
+    """Train a job's runs until it ends. Each of `corpus` is this machine's copy of one of the job's corpora."""
+    from dropout_decay.studies.joining import join
+
+    corpora = [[str(source) for source in _listed(sources)] for sources in _listed(corpus)]
+    return join(Path(output_dir).expanduser() if output_dir else None, storage, job, corpora, **settings)
+
+
+def cache(*, cache_dir: str | Path | None = None, trim: float | None = None) -> CacheReport:
+    """What the cache folder holds, after evicting checkpoints down to `trim` GiB."""
+    from dropout_decay.studies.caches import survey_cache
+
+    return survey_cache(Path(cache_dir) if cache_dir else None, trim)
+
+
+def report(output_dir: str | Path, *, export: Sequence[str] | str = ()) -> ReportFiles:
+    """Write `report.html` for an output folder, finished or not, and its figures and tables in `export`'s formats."""
+    from dropout_decay.studies.report.writing import write_report
+
+    return write_report(Path(output_dir).expanduser(), _listed(export))
+
+
+def load_results(output_dir: str | Path) -> Results:
+    """An output folder as pandas frames."""
+    from dropout_decay.studies import frames
+
+    return frames.load_results(Path(output_dir).expanduser())
+
+
 def status(output_dir: str | Path) -> Status:
     """What an output folder holds so far."""
     from dropout_decay.studies.status import read_status
@@ -111,11 +175,11 @@ def status(output_dir: str | Path) -> Status:
     return read_status(Path(output_dir).expanduser())
 
 
-def dashboard(output_dir: str | Path, *, port: int = 8080) -> None:
+def dashboard(output_dir: str | Path, *, port: int = 8080, storage: str | None = None) -> None:
     """Serve optuna-dashboard on loopback until interrupted. Port 0 takes any free one."""
     from dropout_decay.studies.dashboard import serve
 
-    serve(Path(output_dir).expanduser(), port)
+    serve(Path(output_dir).expanduser(), port, storage)
 
 
 def doctor(*, device: str = "auto", precision: str = "auto") -> Diagnosis:

@@ -11,9 +11,10 @@ from typing import TypeVar
 import torch
 
 from dropout_decay.model.engine import Engine
-from dropout_decay.model.memory import GIB, bytes_per_run, free_bytes, reused_host_memory
+from dropout_decay.model.memory import bytes_per_run, free_bytes, reused_host_memory
 from dropout_decay.model.protocol import Protocol
 from dropout_decay.schedules.errors import InputError
+from dropout_decay.schedules.files import GIB
 from dropout_decay.schedules.record import Record
 
 Item = TypeVar("Item")

@@ -12,7 +12,6 @@ import torch
 from dropout_decay.model.engine import Engine
 from dropout_decay.model.protocol import Protocol
 
-GIB = 2**30
 _FRAGMENTATION = 1.25
 # glibc's mallopt parameters, from malloc.h.
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -2, -3, -4

@@ -3,12 +3,15 @@
 import hashlib
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from dropout_decay.schedules.errors import InputError
+
+GIB = 2**30
 
 
 @contextmanager
@@ -25,9 +28,20 @@ def atomic_path(target: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+def remove_scratch_files(folder: Path) -> None:
+    """Those that a killed process left. Nobody else may be writing to the folder."""
+    for path in folder.glob(f".{'[0-9a-f]' * 32}.*"):
+        path.unlink(missing_ok=True)
+
+
 def write_text(target: Path, text: str) -> None:
     with atomic_path(target) as scratch:
         scratch.write_text(text, encoding="utf-8")
+
+
+def file_label(name: str) -> str:
+    """As much of a user's name as is safe in a path."""
+    return re.sub(r"[^\w.-]+", "-", name).strip(".-")[:60]
 
 
 def content_hash(content: object) -> str:
@@ -35,7 +49,7 @@ def content_hash(content: object) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True, allow_nan=False).encode()).hexdigest()
 
 
-def check_format_version(path: Path, found: object, supported: int) -> None:
+def check_format_version(path: Path | str, found: object, supported: int) -> None:
     if found != supported:
         raise InputError(
             f"{path} has format version {found!r}, but this release reads version {supported}. "

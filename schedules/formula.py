@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from dropout_decay.schedules.errors import InputError, suggestion
+from dropout_decay.schedules.errors import NOT_REGISTERED, InputError, suggestion
 from dropout_decay.schedules.record import Record
 from dropout_decay.schedules.schedule import Schedule, Stage
 
@@ -45,7 +45,23 @@ TERMS = {
     "difficulty": Term(f"(difficulty - {_USUAL_DIFFICULTY})", _difficulty),
     "intercept": Term("", lambda stage: 1.0),
 }
+BUILT_IN_TERMS = tuple(TERMS)
 Form = tuple[str, ...]
+
+
+def register_term(name: str, value: Callable[[Stage], float], text: str | None = None) -> None:
+    """Add a term that forms can name. `text` is how a printed formula shows it."""
+    if name in BUILT_IN_TERMS or not (isinstance(name, str) and name.isidentifier()):
+        raise InputError(f"A term needs a name of its own, of letters, digits and underscores, not {name!r}.")
+    if not callable(value):
+        raise InputError(f"The term {name} must be a function of a Stage, not {value!r}.")
+
+    def checked(stage: Stage) -> float:
+        if not math.isfinite(number := float(value(stage))):
+            raise InputError(f"The term {name} is {number} for {stage}. It must be finite.")
+        return number
+
+    TERMS[name] = Term(text or name, checked)
 
 
 def check_form(names: Sequence[str]) -> Form:
@@ -54,8 +70,8 @@ def check_form(names: Sequence[str]) -> Form:
         raise InputError(f'A form is a list of one or more terms, such as ["capacity", "repetition"], not {names!r}.')
     for name in names:
         if name not in TERMS:
-            raise InputError(f"unknown term {name!r}. {suggestion(name, TERMS)}")
-    return tuple(name for name in TERMS if name in names or name == "intercept")
+            raise InputError(f"unknown term {name!r}. {suggestion(name, TERMS)} {NOT_REGISTERED}")
+    return (*(name for name in TERMS if name in names and name != "intercept"), "intercept")
 
 
 def term_values(names: Iterable[str], stages: Sequence[Stage]) -> list[list[float]]:

@@ -2,15 +2,19 @@
 
 import base64
 import json
+import math
 import struct
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Self, SupportsInt
+
+from pydantic import model_validator
 
 from dropout_decay.schedules.errors import InputError
 from dropout_decay.schedules.files import check_format_version, content_hash, write_text
 from dropout_decay.schedules.fit_summary import FitSummary
-from dropout_decay.schedules.formula import PUBLISHED, Formula
+from dropout_decay.schedules.formula import BUILT_IN_TERMS, PUBLISHED, Formula, term_values
 from dropout_decay.schedules.record import Record
 from dropout_decay.schedules.schedule import Stage
 
@@ -34,7 +38,7 @@ class CorpusRecord(Record):
     passages: str = ""  # 64-bit hashes, little-endian, in base 64
 
     @classmethod
-    def of(cls, name: str, fingerprint: str, identity: str, passage_hashes: Iterable[SupportsInt]) -> Self:
+    def of(cls, name: str, fingerprint: str, identity: str | None, passage_hashes: Iterable[SupportsInt]) -> Self:
         hashes = list(map(int, passage_hashes))
         packed = base64.b64encode(struct.pack(f"<{len(hashes)}Q", *hashes)).decode()
         return cls(name=name, fingerprint=fingerprint, identity=identity, passages=packed)
@@ -63,9 +67,21 @@ class FrozenFormula(Record):
     versions: dict[str, str] = {}  # noqa: RUF012
     cells: tuple[CellRecord, ...] = ()
     corpora: tuple[CorpusRecord, ...] = ()
+    own_terms: dict[str, tuple[float, ...]] = {}  # noqa: RUF012
+    """What each of a user's terms gave in the cells' stages, since the file cannot hold its code."""
+
+    @model_validator(mode="after")
+    def _own_terms_are_unchanged(self) -> Self:
+        found = own_term_values(self.own_terms, self.cells)
+        for name, values in self.own_terms.items():
+            if not all(map(partial(math.isclose, abs_tol=1e-9), values, found.get(name, ()))):
+                raise ValueError(f"the term {name!r} is not what it was when this formula was frozen. Run `fit` again.")
+        return self
 
     def save(self, path: Path) -> None:
         content = {"format_version": FORMAT_VERSION, **self.model_dump(mode="json")}
+        if not self.own_terms:
+            del content["own_terms"]
         write_text(path, json.dumps({"content_hash": content_hash(content), **content}, indent=2) + "\n")
 
     def extrapolation_notes(self, stages: Sequence[Stage], subject: str) -> list[str]:
@@ -78,6 +94,13 @@ class FrozenFormula(Record):
         return (
             [f"{subject}: outside the range that the formula was {basis} on: {'; '.join(phrases)}."] if phrases else []
         )
+
+
+def own_term_values(names: Iterable[str], cells: Sequence[CellRecord]) -> dict[str, tuple[float, ...]]:
+    stages = [stage for cell in cells for stage in cell.stages]
+    return {
+        name: tuple(value for (value,) in term_values([name], stages)) for name in names if name not in BUILT_IN_TERMS
+    }
 
 
 def _span(low: float, high: float) -> str:
@@ -123,4 +146,7 @@ def load_formula(source: str | Path) -> FrozenFormula:
             f"{path} does not match its content hash: it was edited or damaged after it was frozen. "
             "Restore it, or run `fit` again."
         )
-    return FrozenFormula(**content)
+    try:
+        return FrozenFormula(**content)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None

@@ -106,6 +106,12 @@ class Space:
         rates = self.family.rates({key: values[key] for key in self.family.ranges(stages)}, stages)
         return _with_knobs(name, rates, knobs, weight_decay)
 
+    def check(self, stages: Sequence[Stage]) -> None:
+        """Try the two ends of the ranges, so that a mistake in a user's family shows before any training."""
+        for end, side in enumerate(Range._fields):
+            values = {name: bounds[end] for name, bounds in self.ranges(stages).items()}
+            self.schedule(f"{self.family.name} at its {side} ends", values, stages).check_stages(len(stages))
+
     def static_control(self) -> "Space":
         """The same knobs to tune, but with one dropout rate and one weight decay for the whole run."""
         decay = self.knobs.weight_decay

@@ -1,9 +1,10 @@
-"""A protocol on a corpus."""
+"""A cell: everything about a run but its schedule and seed."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from dropout_decay.data.corpus import Corpus
 from dropout_decay.model.evaluation import claim_half, selection_half, spread_windows
 from dropout_decay.model.protocol import Protocol
 from dropout_decay.schedules.files import content_hash
+from dropout_decay.schedules.frozen import CorpusRecord
 from dropout_decay.schedules.schedule import Stage
 
 
@@ -19,10 +21,55 @@ def cell_name(corpus_name: str, protocol: Protocol) -> str:
     return f"{corpus_name}/{protocol.shape.name}/{protocol.stream_token_caps[0]}/{protocol.stage_steps}"
 
 
+class Cell(ABC):
+    """What searches, fits and holdouts need to know of a model and its data."""
+
+    @cached_property
+    @abstractmethod
+    def key(self) -> str:
+        """Equal for cells that train alike, whatever their names."""
+
+    @cached_property
+    @abstractmethod
+    def stages(self) -> tuple[Stage, ...]: ...
+
+    @cached_property
+    @abstractmethod
+    def corpus_record(self) -> CorpusRecord: ...
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def model_name(self) -> str: ...
+
+    @abstractmethod
+    def definition(self) -> dict[str, Any]:
+        """All that `key` depends on, in a form that can show a user what has changed."""
+
+    @abstractmethod
+    def facts(self) -> dict[str, Any]:
+        """What the results table needs of the cell, besides its corpus."""
+
+    @abstractmethod
+    def bits_per_byte_per_nat(self, *, claim: bool = False) -> float:
+        """The factor that turns a validation loss into bits per byte of text, which compare across tokenizers."""
+
+    @property
+    def run_work(self) -> int:
+        """Parameters × tokens, so that cells of different sizes share one measure of progress."""
+        return self.stages[-1].params * self.stages[-1].sampled_tokens
+
+
 @dataclass(frozen=True, eq=False)
-class Cell:
+class GptCell(Cell):
+    """A protocol of the built-in GPT on a corpus."""
+
     protocol: Protocol
     corpus: TokenizedCorpus
+    source: Corpus
 
     @classmethod
     def prepare(
@@ -36,19 +83,36 @@ class Cell:
             cache_dir=cache_dir,
             allow_short_corpus=allow_short_corpus,
         )
-        return cls(protocol, tokens)
+        return cls(protocol, tokens, corpus)
 
     @cached_property
     def key(self) -> str:
-        """Equal for cells that train alike, whatever their names."""
         return content_hash([self.corpus.fingerprint, self.protocol.fingerprint])
 
     @cached_property
     def stages(self) -> tuple[Stage, ...]:
         return tuple(replace(stage, difficulty=self.corpus.difficulty) for stage in self.protocol.stages)
 
+    @cached_property
+    def corpus_record(self) -> CorpusRecord:
+        corpus = self.corpus
+        return CorpusRecord.of(corpus.name, corpus.fingerprint, corpus.identity, corpus.passage_hashes)
+
+    @property
+    def name(self) -> str:
+        return cell_name(self.corpus.name, self.protocol)
+
+    @property
+    def model_name(self) -> str:
+        return self.protocol.shape.name
+
+    def definition(self) -> dict[str, Any]:
+        return self.protocol.model_dump(mode="json") | {"corpus fingerprint": self.corpus.fingerprint}
+
+    def facts(self) -> dict[str, Any]:
+        return {"protocol": self.protocol.model_dump(mode="json")}
+
     def bits_per_byte_per_nat(self, *, claim: bool = False) -> float:
-        """The factor that turns a validation loss into bits per byte of text, which compare across tokenizers."""
         protocol = self.protocol
         starts = spread_windows(protocol, (claim_half if claim else selection_half)(protocol), protocol.eval_batches)
         targets = self.corpus.splits.val[starts[..., None] + np.arange(1, protocol.block_size + 1)]

@@ -7,7 +7,7 @@ import numpy as np
 from dropout_decay.schedules.errors import InputError
 from dropout_decay.schedules.fit_summary import FitSummary
 from dropout_decay.schedules.formula import Form
-from dropout_decay.schedules.frozen import FrozenFormula, input_ranges
+from dropout_decay.schedules.frozen import FrozenFormula, input_ranges, own_term_values
 from dropout_decay.search.cell_runs import CellRuns
 from dropout_decay.search.corrections import SurfaceFit
 from dropout_decay.search.design import check_design, obstacle
@@ -75,5 +75,6 @@ def fit_formula(evidence: Evidence, forms: Sequence[Form] | None = None) -> tupl
         versions=versions(),
         cells=tuple(evidence.records),
         corpora=tuple(evidence.corpora),
+        own_terms=own_term_values(regression.form, evidence.records),
     )
     return frozen, [*evidence.notes, *notes]

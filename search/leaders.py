@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from optuna.trial import FrozenTrial, TrialState
 
-from dropout_decay.search.trials import Search
+from dropout_decay.search.trials import Search, mean_losses
 
 _FIRST_CONFIRMING_SEED = 501
 
@@ -30,12 +30,12 @@ def name_winner(search: Search) -> Winner:
     ranked = sorted(search.trials(TrialState.COMPLETE), key=lambda trial: trial.values[0])
     winner = Winner(ranked[0], None)
     if leaders := ranked[: settings.leaders]:
-        finals = [losses[-1] for losses in search.mean_losses(leaders, confirming_seeds(search), "confirm")]
+        finals = [mean_losses(runs)[-1] for runs in search.train(leaders, confirming_seeds(search), "confirm")]
         # Every seed counts equally, those of the search too.
         trial, loss = min(
             zip(leaders, finals, strict=True),
             key=lambda pair: pair[0].values[0] * len(settings.seeds) + pair[1] * settings.leader_seeds,
         )
         winner = Winner(trial, loss)
-    search.study.set_user_attr("winner", winner.trial.number)
+    search.note("winner", winner.trial.number)
     return winner

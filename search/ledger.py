@@ -2,8 +2,11 @@
 
 import json
 import sqlite3
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -36,6 +39,13 @@ class Entry(NamedTuple):
     losses: Losses
 
 
+@dataclass(frozen=True)
+class Failure:
+    time: str
+    subject: str
+    cause: str
+
+
 def _identity(cell_key: str, run: Run) -> tuple[str, str, int]:
     return cell_key, json.dumps(run.schedule.definition()), run.seed
 
@@ -61,7 +71,8 @@ class Ledger:
                 yield database
         except sqlite3.DatabaseError as error:
             raise InputError(
-                f"Cannot use {self.path} ({error}). Check the disk, or choose another --output-dir."
+                f"Cannot use {self.path} ({error}). Check the disk, and run the same command again. If the file is "
+                "damaged, choose another --output-dir: the stage cache still holds the finished runs."
             ) from error
 
     def facts(self, kind: str) -> dict[str, Any]:
@@ -69,21 +80,32 @@ class Ledger:
             rows = database.execute("SELECT key, value FROM facts WHERE kind = ? ORDER BY rowid", [kind])
             return {key: json.loads(value) for key, value in rows}
 
+    def fact(self, kind: str, key: str, default: object = None) -> Any:
+        with self._transaction() as database:
+            stored = database.execute("SELECT value FROM facts WHERE kind = ? AND key = ?", [kind, key]).fetchone()
+        return json.loads(stored[0]) if stored else default
+
     def remember(self, kind: str, key: str, first_value: Callable[[], object]) -> Any:
         """The stored fact, which `first_value` supplies if there is none yet."""
-        query = "SELECT value FROM facts WHERE kind = ? AND key = ?"
-        with self._transaction() as database:
-            stored = database.execute(query, [kind, key]).fetchone()
-        if stored is None:
-            stored = [json.dumps(first_value())]
-            self.note(kind, {key: json.loads(stored[0])})
-        return json.loads(stored[0])
+        if (stored := self.fact(kind, key, default=...)) is ...:
+            self.note(kind, {key: (stored := json.loads(json.dumps(first_value())))})
+        return stored
 
     def note(self, kind: str, facts: Mapping[str, object]) -> None:
         """Store the facts that are new."""
         rows = [(kind, key, json.dumps(value)) for key, value in facts.items()]
         with self._transaction() as database:
             database.executemany("INSERT OR IGNORE INTO facts VALUES (?, ?, ?)", rows)
+
+    def revise(self, kind: str, key: str, value: object) -> None:
+        with self._transaction() as database:
+            database.execute("INSERT OR REPLACE INTO facts VALUES (?, ?, ?)", [kind, key, json.dumps(value)])
+
+    def note_failure(self, subject: str, cause: str) -> None:
+        self.revise("failure", uuid.uuid4().hex, [datetime.now(UTC).isoformat(timespec="seconds"), subject, cause])
+
+    def failures(self) -> list[Failure]:
+        return [Failure(*fields) for fields in self.facts("failure").values()]
 
     def find(self, cell_key: str, runs: Iterable[Run]) -> dict[Run, Losses]:
         query = "SELECT losses FROM runs WHERE cell = ? AND schedule = ? AND seed = ?"
@@ -111,6 +133,14 @@ class Ledger:
                 "SELECT cell, role, COUNT(losses), COUNT(*) FROM labels LEFT JOIN runs USING (cell, schedule, seed) "
                 "GROUP BY cell, role ORDER BY MIN(labels.rowid)"
             ).fetchall()
+
+    def count_diverged(self) -> dict[tuple[str, Role], int]:
+        with self._transaction() as database:
+            rows = database.execute(
+                "SELECT cell, role, COUNT(*) FROM runs JOIN labels USING (cell, schedule, seed) "
+                "WHERE losses LIKE '%Infinity%' GROUP BY cell, role"
+            )
+            return {(cell, role): count for cell, role, count in rows}
 
     def entries(self) -> list[Entry]:
         """The finished runs, in the order in which they were asked for."""

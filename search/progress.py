@@ -8,17 +8,13 @@ from datetime import timedelta
 from rich import progress
 from rich.console import Console
 
-from dropout_decay.model.protocol import Protocol
-
 _SECONDS_BETWEEN_LOG_LINES = 30
 
 
 class Progress:
-    """Counts work in parameters × tokens, so that cells of different sizes share one estimate."""
-
     def __init__(self) -> None:
         self._console = Console(stderr=True)
-        self._total, self._label, self._next_log_line = 0.0, "", 0.0
+        self._label, self._next_log_line, self._n_showing = "", 0.0, 0
         self._bar = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
@@ -31,36 +27,55 @@ class Progress:
             speed_estimate_period=120,
             redirect_stdout=False,
         )
-        self._task = self._bar.add_task("", total=0)
+        self._bar.add_task("", total=0)
+        (self._task,) = self._bar.tasks
 
     @staticmethod
     def notify(message: str) -> None:
         Console(stderr=True).print(message, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
-    def expect(self, protocol: Protocol, n_runs: float) -> None:
-        """Add runs to the work ahead; a negative number takes away those that turned out to be done."""
-        self._total += n_runs * protocol.n_steps * protocol.params * protocol.tokens_per_step
-        self._bar.update(self._task, total=self._total)
+    @property
+    def work_done(self) -> float:
+        return self._task.completed
+
+    @property
+    def share_done(self) -> float:
+        """Of the work that this process found undone."""
+        return self._task.percentage / 100
+
+    @property
+    def seconds_left(self) -> float | None:
+        speed = self._task.speed
+        return max(0.0, self._task.remaining or 0) / speed if speed else None
+
+    def expect(self, work: float) -> None:
+        # Not through `update`, which forgets the speed so far whenever the total changes.
+        self._task.total = (self._task.total or 0) + work
+        self._task.finished_time = None
 
     @contextmanager
     def showing(self, label: str) -> Iterator[None]:
+        """Work that goes on side by side shares the bar, under the latest label."""
         is_new, self._label = label != self._label, label
-        self._bar.update(self._task, description=label)
+        self._task.description = label
         if self._console.is_terminal:
-            with self._bar:
-                yield
-        else:
-            if is_new:
-                self._log()
+            self._bar.start()
+        elif is_new and not self._n_showing:
+            self._log()
+        self._n_showing += 1
+        try:
             yield
+        finally:
+            self._n_showing -= 1
+            if self._console.is_terminal and not self._n_showing:
+                self._bar.stop()
 
-    def advance(self, protocol: Protocol, n_run_steps: int) -> None:
-        self._bar.advance(self._task, n_run_steps * protocol.params * protocol.tokens_per_step)
-        if not self._console.is_terminal and time.monotonic() > self._next_log_line:
+    def advance(self, work: float) -> None:
+        self._bar.advance(self._task.id, work)
+        if self._n_showing and not self._console.is_terminal and time.monotonic() > self._next_log_line:
             self._log()
 
     def _log(self) -> None:
         self._next_log_line = time.monotonic() + _SECONDS_BETWEEN_LOG_LINES
-        (task,) = self._bar.tasks
-        left = f", about {timedelta(seconds=task.time_remaining)} left" if task.time_remaining else ""
-        self.notify(f"{self._label}: job {task.percentage:.0f}% done{left}")
+        left = f", about {timedelta(seconds=round(seconds))} left" if (seconds := self.seconds_left) else ""
+        self.notify(f"{self._label}: job {self.share_done:.0%} done{left}")

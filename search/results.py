@@ -3,12 +3,13 @@
 import csv
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dropout_decay.model.protocol import Protocol
 from dropout_decay.schedules.files import atomic_path
+from dropout_decay.schedules.schedule import Stage
 from dropout_decay.search.ledger import Entry, Ledger
 
 FORMAT_VERSION = 1
@@ -16,24 +17,39 @@ Row = dict[str, Any]
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def _described(ledger: Ledger) -> Iterator[tuple[Row, Entry, Row, Protocol]]:
-    """Each run, after the columns that identify it, and before its cell's record and protocol."""
+class _Layout(NamedTuple):
+    model: str
+    stages: Sequence[Stage]
+    fingerprint: str
+
+    @classmethod
+    def of(cls, cell: Row) -> "_Layout":
+        if "protocol" in cell:
+            protocol = Protocol(**cell["protocol"])
+            return cls(str(protocol.shape), protocol.stages, protocol.fingerprint)
+        return cls(cell["model"], [Stage(**stage) for stage in cell["stages"]], cell["protocol_fingerprint"])
+
+
+def _described(ledger: Ledger) -> Iterator[tuple[Row, Entry, Row, _Layout]]:
+    """Each run, after the columns that identify it, and before its cell's record and layout."""
     # In this order, so that each run has its cell even while a job is adding both.
     entries, cells = ledger.entries(), ledger.facts("cell")
-    protocols = {key: Protocol(**cell["protocol"]) for key, cell in cells.items()}
+    layouts = {key: _Layout.of(cell) for key, cell in cells.items()}
     numbers: dict[str, dict[object, int]] = {key: {} for key in cells}
-    for entry in entries:
-        cell, protocol, numbered = cells[entry.cell_key], protocols[entry.cell_key], numbers[entry.cell_key]
+    places = {key: place for place, key in enumerate(cells)}
+    # By cell, because cells that are searched side by side ask for their runs in no fixed order.
+    for entry in sorted(entries, key=lambda entry: places[entry.cell_key]):
+        cell, layout, numbered = cells[entry.cell_key], layouts[entry.cell_key], numbers[entry.cell_key]
         identity = {
             "cell": cell["name"],
             "corpus": cell["corpus"],
-            "model": str(protocol.shape),
+            "model": layout.model,
             "role": entry.role,
             "schedule": entry.run.schedule.name,
             "run": numbered.setdefault((entry.role, entry.run.schedule), len(numbered)),
             "seed": entry.run.seed,
         }
-        yield identity, entry, cell, protocol
+        yield identity, entry, cell, layout
 
 
 def result_rows(ledger: Ledger) -> list[Row]:
@@ -49,18 +65,18 @@ def result_rows(ledger: Ledger) -> list[Row]:
             "train_loss": entry.losses.train[index],
             "val_bits_per_byte": entry.losses.val[index] * cell["bits_per_byte_per_nat"],
             # Shown for a holdout's claim alone, so that nothing else can be chosen by it.
-            "claim_loss": entry.losses.claim if entry.role == "claim" and index + 1 == protocol.n_stages else math.nan,
-            "difficulty": cell["difficulty"],
+            "claim_loss": entry.losses.claim if entry.role == "claim" and index + 1 == stage.n_stages else math.nan,
+            "difficulty": math.nan if cell["difficulty"] is None else cell["difficulty"],
             "ramp": entry.run.schedule.ramp,
             "varies_other_knobs": entry.run.schedule.varies_other_knobs,
             "definition": json.dumps(entry.run.schedule.definition()),
             "corpus_fingerprint": cell["corpus_fingerprint"],
             "corpus_identity": cell["corpus_identity"],
-            "protocol_fingerprint": protocol.fingerprint,
+            "protocol_fingerprint": layout.fingerprint,
             "format_version": FORMAT_VERSION,
         }
-        for identity, entry, cell, protocol in _described(ledger)
-        for index, stage in enumerate(protocol.stages)
+        for identity, entry, cell, layout in _described(ledger)
+        for index, stage in enumerate(layout.stages)
     ]
 
 

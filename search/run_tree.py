@@ -1,7 +1,8 @@
 """Runs that begin alike form a tree of stages, of which each is trained at most once."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import psutil
 
@@ -10,29 +11,39 @@ from dropout_decay.model.layout import Capacity
 from dropout_decay.model.run import Losses, Run
 from dropout_decay.model.stack import State
 from dropout_decay.model.training import Advance, Checkpoints, train_runs
-from dropout_decay.search.cell import Cell
+from dropout_decay.search.cell import GptCell
 from dropout_decay.search.stage_cache import StageCache, stage_keys
 
 # For each stage, the keys to train, each with one of the runs that pass through it.
 Plan = list[dict[str, Run]]
+Keeper = Callable[[Run, Losses, State], None]
 _STATE_BYTES_PER_PARAMETER = 12
 _FILE_HEADER_BYTES = 4096
 _HOST_MEMORY_SHARE = 0.5
 
 
 class RunTree(Checkpoints):
-    def __init__(self, cell: Cell, runs: Sequence[Run], n_stages: int, engine: Engine, cache: StageCache) -> None:
+    def __init__(
+        self,
+        cell: GptCell,
+        runs: Sequence[Run],
+        n_stages: int,
+        engine: Engine,
+        cache: StageCache,
+        keepers: Mapping[Run, Keeper],
+    ) -> None:
+        """A keeper is given its run's last state, for which the last stage is trained again if need be."""
         self.cell, self.n_stages, self.engine, self.cache = cell, n_stages, engine, cache
-        for run in runs:
-            run.schedule.check_stages(cell.protocol.n_stages)
         self.keys = {run: stage_keys(cell, run, engine, n_stages) for run in runs}
         every_key = {key for keys in self.keys.values() for key in keys}
-        self.losses = {key: losses for key in every_key if (losses := cache.losses(key))}
+        self.keepers, unknown = keepers, {self.keys[run][-1] for run in keepers}
+        self.losses = {key: losses for key in every_key - unknown if (losses := cache.losses(key))}
         self.state_bytes = _STATE_BYTES_PER_PARAMETER * cell.protocol.params + _FILE_HEADER_BYTES
         self.stages_trained = 0
         self._in_memory: dict[str, State] = {}
         self._to_hand_on: set[str] = set()
         self._to_save: set[str] = set()
+        self._passing: set[str] = set()
         # Checkpoints are written while the next stage trains.
         self._writer = ThreadPoolExecutor(1)
 
@@ -80,17 +91,29 @@ class RunTree(Checkpoints):
     def state_before(self, run: Run, stage: int) -> State:
         return self._in_memory[self.keys[run][stage - 1]]
 
+    def _save_in_passing(self, key: str, parent: str | None, state: State) -> None:
+        """Only for a resume, so it takes the place of the stage before."""
+        self.cache.make_room(self.state_bytes)
+        self.cache.put_checkpoint(key, state)
+        self._passing.add(key)
+        if parent in self._passing:
+            self.cache.drop_checkpoint(parent)
+
     def stage_done(self, run: Run, stage: int, losses: Losses, export: Callable[[], State]) -> None:
-        key = self.keys[run][stage]
+        key, state = self.keys[run][stage], cache(export)
+        if key in self._to_hand_on:
+            self._in_memory[key] = state()
+        # The checkpoint first, so that a stage whose losses are stored can be resumed from.
+        if key in self._to_save:
+            self._writer.submit(self.cache.put_checkpoint, key, state())
+        elif stage + 1 < self.cell.protocol.n_stages and 2 * self.state_bytes <= self.cache.budget_bytes:
+            self._writer.submit(self._save_in_passing, key, self.keys[run][stage - 1] if stage else None, state())
+        for kept, keeper in self.keepers.items():
+            if self.keys[kept][-1] == key:
+                keeper(kept, Losses.join([*map(self.losses.__getitem__, self.keys[kept][:-1]), losses]), state())
         if key not in self.losses:  # else it was trained again only for want of a checkpoint
             self.losses[key] = losses
             self._writer.submit(self.cache.put_losses, key, losses)
-        if key in self._to_hand_on or key in self._to_save:
-            state = export()
-            if key in self._to_hand_on:
-                self._in_memory[key] = state
-            if key in self._to_save:
-                self._writer.submit(self.cache.put_checkpoint, key, state)
 
     def _take_finished(self, waiting: list[Run]) -> dict[Run, Losses]:
         finished = [run for run in waiting if all(key in self.losses for key in self.keys[run])]

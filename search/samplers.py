@@ -3,9 +3,11 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from optuna import samplers
+from optuna import Study, samplers
+from optuna.trial import FrozenTrial
 
 from dropout_decay.schedules.errors import InputError
 from dropout_decay.schedules.family import Range
@@ -21,6 +23,16 @@ LARGEST_GRID = 100_000
 class _Grid(samplers.GridSampler):
     def after_trial(self, *args: object, **kwargs: object) -> None:
         """Optuna's would stop the study once the grid is used up, which raises under ask and tell."""
+
+
+class _Sobol(samplers.QMCSampler):
+    def sample_relative(self, study: Study, trial: FrozenTrial, search_space: dict[str, Any]) -> dict[str, Any]:
+        self._place = max(0, trial.number - 1)  # the first trial is the start
+        return super().sample_relative(study, trial, search_space)
+
+    def _find_sample_id(self, *args: object, **kwargs: object) -> int:
+        """Optuna counts the draws in the storage, so a trial that is interrupted would skip a point."""
+        return self._place
 
 
 def grid_of(ranges: Mapping[str, Range], n_points: int) -> dict[str, list[float]]:
@@ -57,9 +69,9 @@ class Samplers:
             case "cmaes":
                 return samplers.CmaEsSampler(seed=seed, warn_independent_sampling=False)
             case "qmc":
-                # This and the grid keep their place in the study, and need one order throughout.
+                # This and the grid need one order throughout.
                 fallback = samplers.RandomSampler(seed=seed)
-                return samplers.QMCSampler(
+                return _Sobol(
                     seed=self._seed(), scramble=True, independent_sampler=fallback, warn_independent_sampling=False
                 )
             case "grid":

@@ -1,9 +1,12 @@
 """Trained stages on disk, shared by every job: their losses for good, and checkpoints within a budget."""
 
 import hashlib
+import json
 import os
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 
 import safetensors.torch
@@ -12,15 +15,16 @@ from dropout_decay.model.engine import Engine
 from dropout_decay.model.knobs import stage_knobs
 from dropout_decay.model.run import Losses, Run
 from dropout_decay.model.stack import State
-from dropout_decay.schedules.files import atomic_path, content_hash
-from dropout_decay.search.cell import Cell
+from dropout_decay.schedules.files import GIB, atomic_path, content_hash
+from dropout_decay.search.cache_space import evict, stages_folder
+from dropout_decay.search.cell import GptCell
 from dropout_decay.search.progress import Progress
 
-# Each version has a folder of its own.
-FORMAT_VERSION = 1
+# Listing a large cache is slow, so each listing sets this share of the budget aside for the writes that follow.
+_SHARE_SET_ASIDE = 1 / 64
 
 
-def stage_keys(cell: Cell, run: Run, engine: Engine, n_stages: int) -> list[str]:
+def stage_keys(cell: GptCell, run: Run, engine: Engine, n_stages: int) -> list[str]:
     """For each stage, a hash of all that its result depends on. Later stages' knobs are no part of it."""
     so_far = hashlib.sha256(content_hash([cell.key, run.seed, engine.rounding]).encode())
     keys = []
@@ -31,12 +35,27 @@ def stage_keys(cell: Cell, run: Run, engine: Engine, n_stages: int) -> list[str]
     return keys
 
 
-class StageCache:
-    """Whatever is missing or damaged here is trained again, so no failure of the cache fails a job."""
+def _losses_checksum(key: str, losses: Losses) -> int:
+    return zlib.crc32(f"{key}{losses.to_json()}".encode())
 
-    def __init__(self, folder: Path, budget_bytes: int) -> None:
-        self.folder, self.budget_bytes = folder / f"v{FORMAT_VERSION}", budget_bytes
-        self._has_warned = False
+
+def _state_checksum(key: str, state: State) -> str:
+    checksum = zlib.crc32(key.encode())
+    for name, tensor in sorted(state.items()):
+        checksum = zlib.crc32(f"{name}{tensor.dtype}{list(tensor.shape)}".encode(), checksum)
+        checksum = zlib.crc32(tensor.numpy().data, checksum)
+    return str(checksum)
+
+
+class StageCache:
+    """Whatever is missing or damaged here is trained again, so no failure of the cache fails a job.
+
+    A checksum is optional in the format, and is checked wherever there is one.
+    """
+
+    def __init__(self, cache_dir: Path | None, budget_gib: float) -> None:
+        self.folder, self.budget_bytes = stages_folder(cache_dir), int(budget_gib * GIB)
+        self._has_warned, self._set_aside = False, -1.0
 
     def _losses_path(self, key: str) -> Path:
         return self.folder / "losses" / key[:2] / f"{key}.json"
@@ -57,12 +76,14 @@ class StageCache:
 
     def losses(self, key: str) -> Losses | None:
         try:
-            return Losses.from_json(self._losses_path(key).read_text(encoding="utf-8"))
+            losses = Losses.from_json(text := self._losses_path(key).read_text(encoding="utf-8"))
         except (OSError, ValueError, KeyError, TypeError):
             return None
+        return losses if json.loads(text).get("checksum") in (None, _losses_checksum(key, losses)) else None
 
     def put_losses(self, key: str, losses: Losses) -> None:
-        self._write(self._losses_path(key), lambda scratch: scratch.write_text(losses.to_json(), encoding="utf-8"))
+        text = json.dumps(asdict(losses) | {"checksum": _losses_checksum(key, losses)})
+        self._write(self._losses_path(key), lambda scratch: scratch.write_text(text, encoding="utf-8"))
 
     def has_checkpoint(self, key: str) -> bool:
         return self._checkpoint_path(key).is_file()
@@ -70,26 +91,27 @@ class StageCache:
     def checkpoint(self, key: str) -> State | None:
         path = self._checkpoint_path(key)
         try:
-            state = safetensors.torch.load(path.read_bytes())
+            with safetensors.safe_open(path, "pt") as file:
+                # Copied, because the file is mapped, and another machine may evict it.
+                state = {name: file.get_tensor(name).clone() for name in file.offset_keys()}
+                checksum = (file.metadata() or {}).get("checksum")
         except (OSError, safetensors.SafetensorError):
             return None
         with suppress(OSError):
             os.utime(path)  # marks it as recently used
-        return state
+        return state if checksum in (None, _state_checksum(key, state)) else None
 
     def put_checkpoint(self, key: str, state: State) -> None:
-        self._write(self._checkpoint_path(key), lambda scratch: safetensors.torch.save_file(state, scratch))
+        metadata = {"checksum": _state_checksum(key, state)}
+        self._write(self._checkpoint_path(key), lambda scratch: safetensors.torch.save_file(state, scratch, metadata))
+
+    def drop_checkpoint(self, key: str) -> None:
+        with suppress(OSError):
+            self._checkpoint_path(key).unlink()
 
     def make_room(self, n_bytes: int) -> None:
-        """Evict the checkpoints that were used longest ago, until `n_bytes` more fit in the budget."""
-        files = []
-        for path in (self.folder / "checkpoints").glob("*.safetensors"):
-            with suppress(OSError):  # another job may be evicting too
-                files.append((path.stat(), path))
-        excess = sum(facts.st_size for facts, _ in files) + n_bytes - self.budget_bytes
-        for facts, path in sorted(files, key=lambda file: file[0].st_mtime_ns):
-            if excess <= 0:
-                return
-            with suppress(OSError):
-                path.unlink()
-            excess -= facts.st_size
+        """Evict until `n_bytes` more fit in the budget."""
+        if n_bytes > self._set_aside:
+            self._set_aside = min(self.budget_bytes, max(n_bytes, _SHARE_SET_ASIDE * self.budget_bytes))
+            evict(self.folder, self.budget_bytes - self._set_aside)
+        self._set_aside -= n_bytes

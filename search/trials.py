@@ -3,14 +3,14 @@
 import math
 import time
 from collections.abc import Sequence
+from functools import partial
+from itertools import chain
 from statistics import fmean
 
 import optuna
-from optuna.distributions import BaseDistribution, FloatDistribution
-from optuna.storages import RDBStorage
 from optuna.trial import FrozenTrial, TrialState
 
-from dropout_decay.model.run import Run
+from dropout_decay.model.run import Losses
 from dropout_decay.schedules.errors import InputError
 from dropout_decay.schedules.schedule import Schedule
 from dropout_decay.search.annotations import describe_study, describe_trial, draw_leaders
@@ -19,9 +19,15 @@ from dropout_decay.search.ledger import Role
 from dropout_decay.search.runner import Runner
 from dropout_decay.search.samplers import Samplers, grid_of
 from dropout_decay.search.settings import SearchSettings
+from dropout_decay.search.storage import Storage
 
 _FINISHED = (TrialState.COMPLETE, TrialState.PRUNED)
 Trial = optuna.Trial | FrozenTrial
+
+
+def mean_losses(runs: Sequence[Losses]) -> list[float]:
+    """Validation loss by stage."""
+    return [fmean(by_run) for by_run in zip(*(losses.val for losses in runs), strict=True)]
 
 
 class Search:
@@ -33,55 +39,65 @@ class Search:
         settings: SearchSettings,
         centre: Sequence[float],
         runner: Runner,
-        storage: RDBStorage,
+        storage: Storage,
         *,
+        name_prefix: str = "",
         is_control: bool = False,
     ) -> None:
-        self.cells, self.settings, self.runner, self.storage = cells, settings, runner, storage
-        self.is_control = is_control
+        self.cells, self.settings, self.runner, self.storage = cells, settings, runner, storage.trials
+        self.is_control, self.patiently = is_control, storage.database.patiently
         self.space = settings.space.static_control() if is_control else settings.space
         self.stages, self.ranges = cells[0].stages, self.space.ranges(cells[0].stages)
         if any(len(cell.stages) != len(self.stages) for cell in cells):
             raise InputError('With scope = "shared", every cell must have the same number of stages.')
-        name = runner.register(cells[0]) if len(cells) == 1 else f"all {len(cells)} cells"
-        self.study = optuna.create_study(
-            storage=storage,
-            study_name=f"{name}, static control" if is_control else name,
+        subject = runner.register(cells[0]) if len(cells) == 1 else f"all {len(cells)} cells"
+        self.name = f"{subject}, static control" if is_control else subject
+        self.study, centre = self.patiently(lambda: self._open_study(name_prefix + self.name, centre))
+        self.samplers = Samplers(settings, self.space, self.stages, centre, cells[0].key)
+
+    def _open_study(self, name: str, centre: Sequence[float]) -> tuple[optuna.Study, Sequence[float]]:
+        study = optuna.create_study(
+            storage=self.storage,
+            study_name=name,
             direction="minimize",
             # Off by default: the schedule with the best final loss is often the worst after the first stage.
-            pruner=optuna.pruners.MedianPruner() if settings.pruner == "median" else optuna.pruners.NopPruner(),
+            pruner=optuna.pruners.MedianPruner() if self.settings.pruner == "median" else optuna.pruners.NopPruner(),
             load_if_exists=True,
         )
-        if "centre" not in self.study.user_attrs:
-            self.study.set_metric_names(["final validation loss"])
-            self.study.set_user_attr("protocols", [cell.protocol.model_dump(mode="json") for cell in cells])
-            # Kept, because neighbouring cells may have found more by the time this study resumes.
-            self.study.set_user_attr("centre", list(centre))
-        protocols = {runner.register(cell): cell.protocol.model_dump(mode="json") for cell in cells}
-        describe_study(self.study, protocols, settings.model_dump(mode="json"))
-        self.samplers = Samplers(settings, self.space, self.stages, self.study.user_attrs["centre"], cells[0].key)
+        stored, definitions = study.user_attrs, {self.runner.register(cell): cell.definition() for cell in self.cells}
+        # Neighbouring cells may have found more by the time this study resumes, or is rebuilt from the ledger.
+        centre = self.runner.ledger.remember("centre", self.name, lambda: stored.get("centre", list(centre)))
+        if "centre" not in stored:
+            study.set_metric_names(["final validation loss"])
+            study.set_user_attr("protocols", [cell.facts().get("protocol") for cell in self.cells])
+            study.set_user_attr("centre", centre)
+        describe_study(study, definitions, self.settings.model_dump(mode="json"))
+        return study, centre
 
     def trials(self, *states: TrialState) -> list[FrozenTrial]:
-        return self.study.get_trials(deepcopy=False, states=states or _FINISHED)
+        return self.patiently(lambda: self.study.get_trials(deepcopy=False, states=states or _FINISHED))
+
+    def note(self, name: str, value: object) -> None:
+        self.patiently(lambda: self.study.set_user_attr(name, value))
 
     def schedule(self, trial: Trial, cell: Cell) -> Schedule:
         return self.space.schedule(f"trial_{trial.number}", trial.params, cell.stages)
 
     def expect(self, n_trials: float) -> None:
         for cell in self.cells:
-            self.runner.progress.expect(cell.protocol, n_trials * len(self.settings.seeds))
+            self.runner.expect(cell, n_trials * len(self.settings.seeds))
 
-    def mean_losses(
+    def train(
         self, trials: Sequence[Trial], seeds: Sequence[int], role: Role, stages: range | None = None
-    ) -> list[list[float]]:
-        """Each trial's validation loss by stage."""
-        by_trial: list[list[tuple[float, ...]]] = [[] for _ in trials]
-        for cell in self.cells:
+    ) -> list[list[Losses]]:
+        """Each trial's runs: the first cell's by seed, then the next cell's."""
+
+        def train_in(cell: Cell) -> list[list[Losses]]:
             schedules = [self.schedule(trial, cell) for trial in trials]
-            trained = self.runner.train(cell, schedules, seeds, "control" if self.is_control else role, stages)
-            for runs, by_seed in zip(by_trial, trained.values(), strict=True):
-                runs += [losses.val for losses in by_seed]
-        return [[fmean(by_stage) for by_stage in zip(*runs, strict=True)] for runs in by_trial]
+            return [*self.runner.train(cell, schedules, seeds, "control" if self.is_control else role, stages).values()]
+
+        by_cell = self.runner.trainer.for_each(train_in, self.cells)
+        return [list(chain(*of_trial)) for of_trial in zip(*by_cell, strict=True)]
 
     def run(self, most_trials: int | None, seconds: float) -> None:
         """Go on until either budget is spent. `most_trials` have been announced to the progress bar."""
@@ -89,19 +105,20 @@ class Search:
         if self.settings.sampler == "grid":
             limit = min(limit, math.prod(map(len, grid_of(self.ranges, self.settings.grid_points).values())))
         else:
-            self._enqueue_starts()
+            self.patiently(self._enqueue_starts)
         done, n_trained, batch_seconds = len(self.trials()), 0, 0.0
-        spent = self.study.user_attrs.get("seconds", 0.0)
+        spent = self.patiently(lambda: self.study.user_attrs.get("seconds", 0.0))
         while done < limit and (spent + batch_seconds < seconds or self.trials(TrialState.RUNNING)):
             began = time.monotonic()
             # Batches end at fixed trial numbers, so that a resumed study asks what an unbroken one would.
-            batch = self._ask(int(min(self.settings.batch - done % self.settings.batch, limit - done)))
+            size = int(min(self.settings.batch - done % self.settings.batch, limit - done))
+            batch = self.patiently(partial(self._ask, size))
             self.expect(0 if most_trials else len(batch))
             self._train_and_tell(batch)
-            draw_leaders(self.study)
+            self.patiently(lambda: draw_leaders(self.study))
             batch_seconds = time.monotonic() - began
             done, n_trained, spent = done + len(batch), n_trained + len(batch), spent + batch_seconds
-            self.study.set_user_attr("seconds", spent)
+            self.note("seconds", spent)
         self.expect(n_trained - most_trials if most_trials else 0)
 
     def _enqueue_starts(self) -> None:
@@ -112,45 +129,50 @@ class Search:
         for values in starts[len(self.trials(*TrialState)) :]:
             self.study.enqueue_trial(values)
 
-    def _ask(self, n_trials: int) -> list[optuna.Trial]:
-        distributions: dict[str, BaseDistribution] = {
-            name: FloatDistribution(*bounds, log=name == "lr") for name, bounds in self.ranges.items()
-        }
+    def _trial_id(self, number: int) -> int:
         study_id = self.storage.get_study_id_from_name(self.study.study_name)
-        # The folder is locked, so a running trial was left by a process that died, and is taken up again.
-        orphans = [trial.number for trial in self.trials(TrialState.RUNNING)]
-        first_new = len(self.trials()) + len(orphans)
+        return self.storage.get_trial_id_from_study_id_trial_number(study_id, number)
+
+    def _ask(self, n_trials: int) -> list[optuna.Trial]:
+        # Only the holder of the folder's lock asks, so a running trial was interrupted, and is taken up again.
+        begun = self.trials(TrialState.RUNNING, TrialState.FAIL, *_FINISHED)
+        orphans = [trial.number for trial in begun if trial.state == TrialState.RUNNING]
         batch = []
-        for number in [*orphans, *range(first_new, first_new + n_trials)][:n_trials]:
+        for number in [*orphans, *range(len(begun), len(begun) + n_trials)][:n_trials]:
             self.study.sampler = self.samplers.for_trial(number)
-            if number in orphans:
-                trial = optuna.Trial(self.study, self.storage.get_trial_id_from_study_id_trial_number(study_id, number))
-                for name, bounds in self.ranges.items():
-                    trial.suggest_float(name, *bounds, log=name == "lr")
-            else:
-                trial = self.study.ask(distributions)
+            trial = optuna.Trial(self.study, self._trial_id(number)) if number in orphans else self.study.ask()
+            for name, bounds in self.ranges.items():
+                trial.suggest_float(name, *bounds, log=name == "lr")
             for knob, value in self.schedule(trial, self.cells[0]).definition().items():
                 trial.set_user_attr(knob, value)
             batch.append(trial)
         return batch
 
+    def _tell(self, number: int, runs: Sequence[Losses]) -> bool:
+        """Record the stages so far, unless they were before an interruption. Returns whether the trial goes on."""
+        stored = self.storage.get_trial(trial_id := self._trial_id(number))
+        if stored.state.is_finished():
+            return False
+        trial, by_stage = optuna.Trial(self.study, trial_id), mean_losses(runs)
+        for stage, loss in enumerate(by_stage, 1):
+            if stage not in stored.intermediate_values:
+                trial.report(loss, stage)
+        is_whole = len(by_stage) == len(self.stages)
+        # A trial that has reported a later stage was let through this one.
+        if not is_whole and ((stored.last_step or 0) > len(by_stage) or not trial.should_prune()):
+            return True
+        describe_trial(trial, self.schedule(trial, self.cells[0]), self.stages, runs[: len(self.settings.seeds)])
+        # A diverged run is infinite, not NaN: a failed trial would be proposed again.
+        self.study.tell(trial, by_stage[-1] if is_whole else None, None if is_whole else TrialState.PRUNED)
+        return False
+
     def _train_and_tell(self, batch: list[optuna.Trial]) -> None:
         n_stages = len(self.stages)
         step = n_stages if self.settings.pruner == "none" else 1
         for stop in range(step, n_stages + 1, step):
-            losses = self.mean_losses(batch, self.settings.seeds, "search", range(stop - step, stop))
-            for trial, by_stage in list(zip(batch, losses, strict=True)):
-                reported = self.trials(*TrialState)[trial.number].intermediate_values
-                for stage, loss in enumerate(by_stage, 1):
-                    if stage not in reported:
-                        trial.report(loss, stage)
-                if stop == n_stages:
-                    schedule = self.schedule(trial, self.cells[0])
-                    runs = self.runner.ledger.find(self.cells[0].key, [Run(schedule, of) for of in self.settings.seeds])
-                    describe_trial(trial, schedule, self.stages, list(runs.values()))
-                    # A diverged run is infinite, not NaN: a failed trial would be proposed again.
-                    self.study.tell(trial, by_stage[-1])
-                elif trial.should_prune():
-                    self.study.tell(trial, state=TrialState.PRUNED)
-                    self.expect(stop / n_stages - 1)
-                    batch = [other for other in batch if other is not trial]
+            trained = zip(
+                batch, self.train(batch, self.settings.seeds, "search", range(stop - step, stop)), strict=True
+            )
+            going_on = [trial for trial, runs in trained if self.patiently(partial(self._tell, trial.number, runs))]
+            self.expect((len(batch) - len(going_on)) * (stop / n_stages - 1))
+            batch = going_on

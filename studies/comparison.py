@@ -51,8 +51,8 @@ def compare(
     to_bits = cell.bits_per_byte_per_nat(claim=True)
     return [
         Comparison(
-            corpus=cell.corpus.name,
-            model=cell.protocol.shape.name,
+            corpus=cell.corpus_record.name,
+            model=cell.model_name,
             control=control.name,
             control_dropout=control.dropout,
             control_loss=fmean(claims[control]),

@@ -7,6 +7,8 @@ from wsgiref.simple_server import WSGIRequestHandler, WSGIServer, make_server
 import optuna_dashboard
 
 from dropout_decay.schedules.errors import InputError
+from dropout_decay.search import ledger
+from dropout_decay.search.database import Database
 from dropout_decay.search.progress import Progress
 from dropout_decay.search.storage import FILE_NAME, open_storage
 
@@ -23,12 +25,14 @@ class _QuietHandler(WSGIRequestHandler):
         pass
 
 
-def serve(folder: Path, port: int) -> None:
-    if not (folder / FILE_NAME).is_file():
+def serve(folder: Path, port: int, address: str | None = None) -> None:
+    if not address and (folder / ledger.FILE_NAME).is_file():
+        address = ledger.Ledger(folder).fact("job", "home", default={}).get("address")
+    if not (address or (folder / FILE_NAME).is_file()):
         raise InputError(f"{folder} has no {FILE_NAME}. Give the output folder of `calibrate` or `search`.")
-    with open_storage(folder) as storage:
+    with open_storage(folder, Database.of_server(address) if address else None) as storage:
         try:
-            server = make_server(LOOPBACK, port, optuna_dashboard.wsgi(storage), _Server, _QuietHandler)
+            server = make_server(LOOPBACK, port, optuna_dashboard.wsgi(storage.trials), _Server, _QuietHandler)
         except (OSError, OverflowError) as error:
             raise InputError(f"Cannot listen on port {port} ({error}). Choose another --port.") from error
         with server:

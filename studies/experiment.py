@@ -14,6 +14,7 @@ from dropout_decay.schedules.errors import InputError
 from dropout_decay.schedules.families.anchors import parse_anchor_decay
 from dropout_decay.schedules.frozen import formula_name, load_formula
 from dropout_decay.schedules.schedule import Schedule
+from dropout_decay.studies.displayable import Displayable
 from dropout_decay.studies.job import open_job, prepare_cells
 from dropout_decay.studies.placement import Placement
 from dropout_decay.studies.rates import stages_for
@@ -54,7 +55,7 @@ class ScheduleSummary:
 
 
 @dataclass(frozen=True)
-class RunReport:
+class RunReport(Displayable):
     runs: list[RunResult]
     summary: list[ScheduleSummary]
     published: Published | None
@@ -132,13 +133,14 @@ def run_experiment(study: Study, placement: Placement) -> RunReport:
     cells = prepare_cells([(study.open_corpus(), protocol) for protocol in protocols], placement)
     folder = placement.folder(study.name, [cell.key for cell in cells])
     results, summary = [], []
-    with open_job(folder, placement) as job:
-        job.record_study("run", study)
-        for protocol, of_model in zip(protocols, schedules, strict=True):
-            job.runner.progress.expect(protocol, len(of_model) * len(seeds))
-        for cell, of_model in zip(cells, schedules, strict=True):
-            model = cell.protocol.shape.name
-            by_schedule = job.runner.train(cell, of_model, seeds, "run")
+    with open_job(folder, placement, cells) as job:
+        job.record_command(["run"], "run", study)
+        runner, requests = job.runner, list(zip(cells, schedules, strict=True))
+        for cell, of_model in requests:
+            runner.expect(cell, len(of_model) * len(seeds))
+        trained = runner.trainer.for_each(lambda request: runner.train(*request, seeds, "run"), requests)
+        for (cell, of_model), by_schedule in zip(requests, trained, strict=True):
+            model = cell.model_name
             results += [
                 RunResult(schedule.name, model, seed, schedule.dropout, losses.val, losses.train, schedule.definition())
                 for schedule, by_seed in by_schedule.items()
@@ -146,5 +148,4 @@ def run_experiment(study: Study, placement: Placement) -> RunReport:
             ]
             summary += (of_cell := _summarise(model, by_schedule, cell.bits_per_byte_per_nat()))
             notes += _edge_notes(of_cell, [schedule.dropout[0] for schedule in of_model if schedule.is_static])
-    runner = job.runner
     return RunReport(results, summary, study.run.published, runner.stages_trained, runner.stages_reused, notes, folder)

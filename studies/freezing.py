@@ -10,10 +10,11 @@ from dropout_decay.schedules.fit_summary import FitSummary
 from dropout_decay.schedules.formula import Formula, check_form
 from dropout_decay.search.evidence import gather
 from dropout_decay.search.fitting import fit_formula
+from dropout_decay.studies.displayable import Displayable
 
 
 @dataclass(frozen=True)
-class FitReport:
+class FitReport(Displayable):
     formula: Path
     fitted: Formula
     explained_variance: float | None

@@ -1,29 +1,35 @@
 """An output folder in use: its lock, its ledger, and the files that every job leaves in it."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+import errno
+import shlex
+import socket
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from filelock import FileLock, Timeout
 
-from dropout_decay.data.corpus import Corpus, cache_folder
-from dropout_decay.model.engine import choose_engine
-from dropout_decay.model.layout import measure_capacity
-from dropout_decay.model.memory import GIB
+from dropout_decay.data.corpus import Corpus
 from dropout_decay.model.protocol import Protocol
-from dropout_decay.schedules.errors import InputError
-from dropout_decay.schedules.files import write_text
+from dropout_decay.schedules.errors import InputError, describe, without_passwords
+from dropout_decay.schedules.files import remove_scratch_files, write_text
 from dropout_decay.search import ledger
-from dropout_decay.search.cell import Cell
+from dropout_decay.search.activity import Activity, reporting_activity
+from dropout_decay.search.cell import Cell, GptCell
+from dropout_decay.search.database import Database
+from dropout_decay.search.own_cell import OwnTrainer
+from dropout_decay.search.progress import Progress
 from dropout_decay.search.results import write_tables
-from dropout_decay.search.runner import Runner, settle_engine
-from dropout_decay.search.stage_cache import StageCache
-from dropout_decay.studies.doctor import require_sound
+from dropout_decay.search.runner import Runner
+from dropout_decay.search.versions import versions
 from dropout_decay.studies.placement import Placement
+from dropout_decay.studies.plugins import loaded_plugins
+from dropout_decay.studies.report.writing import write_report
 from dropout_decay.studies.strict_json import to_json
 from dropout_decay.studies.study import Study
+from dropout_decay.studies.trainers import check_placement, job_name, open_trainer
 
 _OUR_FILES = (
     "results.parquet",
@@ -33,17 +39,20 @@ _OUR_FILES = (
     "formula.json",
     "holdout.json",
     "search.json",
+    "report.html",
+    "activity.json",
+    "queue.db",
 )
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
 
 
-def prepare_cells(wanted: Iterable[tuple[Corpus, Protocol]], placement: Placement) -> list[Cell]:
-    """Check the device and its memory, then build the tokens: all before anything trains or is written."""
-    engine, pairs = choose_engine(placement.device, placement.precision), list(wanted)
-    for _, protocol in pairs:
-        measure_capacity(protocol, engine)
+def prepare_cells(wanted: Iterable[tuple[Corpus, Protocol]], placement: Placement) -> list[GptCell]:
+    """Check the placement, then build the tokens: all before anything trains or is written."""
+    pairs = list(wanted)
+    check_placement(placement, [protocol for _, protocol in pairs])
     # The largest first, so that the smaller caps find their tokens cached.
     largest_first = sorted(pairs, key=lambda pair: -pair[1].stream_token_caps[-1])
-    cells = {pair: Cell.prepare(*pair, placement.cache_dir) for pair in largest_first}
+    cells = {pair: GptCell.prepare(*pair, placement.cache_dir) for pair in largest_first}
     return [cells[pair] for pair in pairs]
 
 
@@ -51,44 +60,96 @@ def prepare_cells(wanted: Iterable[tuple[Corpus, Protocol]], placement: Placemen
 class Job:
     folder: Path
     runner: Runner
+    server: Database | None
+    study_prefix: str
+    """Tells this job's studies from others' on a server."""
 
-    def record_study(self, name: str, study: Study) -> None:
-        write_text(self.folder / f"{name}.resolved.toml", study.to_toml())
+    def record_command(self, words: Sequence[str], file_name: str, study: Study) -> None:
+        """Keep the study as it was understood, and the command that runs it again."""
+        if isinstance(self.runner.trainer, OwnTrainer):
+            command = ["python", *sys.argv]
+        else:
+            write_text(path := self.folder / f"{file_name}.resolved.toml", study.to_toml(paths_from=Path.cwd()))
+            plugins = [word for plugin in loaded_plugins for word in ("--plugin", plugin)]
+            command = ["dropout-decay", *words, str(path), *plugins]
+        self.runner.ledger.note("command", {without_passwords(shlex.join(command)): versions()})
 
     def record_report(self, file_name: str, report: object) -> None:
         write_text(self.folder / file_name, to_json(report) + "\n")
 
-    def keep_to(self, kind: str, definition: Mapping[str, object]) -> None:
-        """Refuse to go on in a folder that was begun with other settings. More keys may be added."""
-        differences = [
-            f"  {key}: {before} there, {definition.get(key, 'absent')} now"
-            for key, before in self.runner.ledger.facts(kind).items()
-            if definition.get(key) != before
-        ]
-        if differences:
-            raise InputError(
-                "\n".join([f"{self.folder} holds another {kind}. Choose another --output-dir, or undo:", *differences])
-            )
-        self.runner.ledger.note(kind, definition)
+
+def _keep_to(runs: ledger.Ledger, kind: str, definition: Mapping[str, object]) -> None:
+    """Refuse to go on in a folder that was begun with other settings. More keys may be added."""
+    differences = [
+        f"  {key}: {before} there, {definition.get(key, 'absent')} now"
+        for key, before in runs.facts(kind).items()
+        if definition.get(key) != before
+    ]
+    if differences:
+        heading = f"{runs.path.parent} holds another {kind}. Choose another --output-dir, or undo:"
+        raise InputError("\n".join([heading, *differences]))
+    runs.note(kind, definition)
 
 
 @contextmanager
-def open_job(folder: Path, placement: Placement) -> Iterator[Job]:
-    with ExitStack() as cleanup:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            cleanup.enter_context(FileLock(folder / ".lock", timeout=0))
-        except Timeout:
-            raise InputError(f"Another job is using {folder}. Wait for it, or choose another --output-dir.") from None
-        except OSError as error:
-            raise InputError(f"Cannot write to {folder} ({error.strerror}). Choose another --output-dir.") from error
-        if not (folder / ledger.FILE_NAME).exists():
-            for name in filter(lambda name: (folder / name).exists(), _OUR_FILES):
-                raise InputError(f"{folder / name} is not from a job in that folder. Choose another --output-dir.")
-        runs = ledger.Ledger(folder, create=True)
-        cache = StageCache(cache_folder(placement.cache_dir) / "stages", int(placement.cache_gib * GIB))
-        runner = Runner(runs, settle_engine(runs, placement.device, placement.precision), cache)
-        if runner.engine.kind == "mps":
-            runs.remember("job", f"checked with torch {torch.__version__}", lambda: require_sound(runner.engine))
-        cleanup.callback(write_tables, runs)
-        yield Job(folder, runner)
+def _locked_ledger(folder: Path) -> Iterator[ledger.Ledger]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / ".lock", timeout=0):
+            if not (folder / ledger.FILE_NAME).exists():
+                for name in filter(lambda name: (folder / name).exists(), _OUR_FILES):
+                    raise InputError(f"{folder / name} is not from a job in that folder. Choose another --output-dir.")
+            runs = ledger.Ledger(folder, create=True)
+            remove_scratch_files(folder)
+            yield runs
+    except Timeout:
+        raise InputError(f"Another job is using {folder}. Wait for it, or choose another --output-dir.") from None
+    except OSError as error:
+        is_about_folder = not folder.is_dir() or Path(str(error.filename)).absolute().is_relative_to(folder.absolute())
+        if not (is_about_folder or error.errno in _DISK_FAULTS):  # such as a user's function's own
+            raise
+        raise InputError(
+            f"Cannot write to {folder} ({error.strerror or error}). Make room there, or choose another --output-dir. "
+            "Finished runs are kept, and the same command resumes."
+        ) from error
+
+
+@contextmanager
+def _leaving_results(runs: ledger.Ledger) -> Iterator[None]:
+    def write() -> None:
+        write_tables(runs)
+        write_report(runs.path.parent)
+
+    try:
+        yield
+    except BaseException as error:
+        with suppress(InputError, OSError):  # the first error is the one to tell
+            if isinstance(error, Exception):
+                runs.note_failure("the job", describe(error))
+            write()
+        raise
+    write()
+
+
+@contextmanager
+def open_job(
+    folder: Path, placement: Placement, cells: Sequence[Cell], search: Mapping[str, object] | None = None
+) -> Iterator[Job]:
+    """`search` is what the folder's trials depend on, if the job has any."""
+    with _locked_ledger(folder) as runs, ExitStack() as cleanup:
+        if search is not None:
+            _keep_to(runs, "search", search)
+        progress, server = Progress(), Database.of_server(placement.storage) if placement.storage else None
+        cleanup.enter_context(_leaving_results(runs))
+        trainer = cleanup.enter_context(open_trainer(runs, placement, cells, progress, server))
+        name = job_name(runs) if placement.has_workers else None
+        runs.revise("job", "home", {"job": name, "address": server and server.address, "host": socket.gethostname()})
+
+        def look() -> Activity:
+            return Activity("running", progress.share_done, progress.seconds_left, trainer.workers())
+
+        cleanup.enter_context(reporting_activity(folder, look))
+        runner = Runner(runs, trainer, progress, keeps_weights=placement.keep_weights)
+        for cell in cells:
+            runner.register(cell)
+        yield Job(folder, runner, server, f"{name}: " if server else "")

@@ -25,14 +25,16 @@ def _sizes(stages: Sequence[Stage]) -> list[Stage]:
 
 
 def _corpus_novelty(frozen: FrozenFormula, cell: Cell) -> tuple[bool | None, str]:
-    corpus = cell.corpus
+    corpus = cell.corpus_record
     for seen in frozen.corpora:
-        if seen.identity == corpus.identity:
+        if corpus.identity and seen.identity == corpus.identity:
             return False, f"the corpus is the calibration's ({seen.name})"
-        if count := shared_passages(seen.passage_hashes(), corpus.passage_hashes):
+        if count := shared_passages(seen.passage_hashes(), corpus.passage_hashes()):
             return False, f"the corpus shares documents with the calibration's {seen.name} ({count:,} passages)"
-        if not seen.passages and seen.name == corpus.name:
+        if not (seen.passages and corpus.passages) and seen.name == corpus.name:
             return False, "the corpus has the name of one in the calibration"
+    if not corpus.identity:
+        return None, "there is no text of this corpus to check against the calibration's"
     if frozen.corpora and all(seen.passages for seen in frozen.corpora):
         return True, "the corpus is new"
     return None, "the formula has no record of its text to check this corpus against"
@@ -40,11 +42,11 @@ def _corpus_novelty(frozen: FrozenFormula, cell: Cell) -> tuple[bool | None, str
 
 def assess(frozen: FrozenFormula, cell: Cell) -> Novelty:
     corpus_is_new, about_corpus = _corpus_novelty(frozen, cell)
-    protocol = cell.protocol
+    params = cell.stages[0].params
     # The formula sees only a model's size, so another shape of the same size is not new to it.
-    model_is_new = all(seen.stages[0].params != protocol.params for seen in frozen.cells) if frozen.cells else None
+    model_is_new = all(seen.stages[0].params != params for seen in frozen.cells) if frozen.cells else None
     about_model = {True: "the model is new", False: "the model is not new", None: "its models are not recorded"}
-    if corpus_is_new is False and any(_sizes(seen.stages) == _sizes(protocol.stages) for seen in frozen.cells):
+    if corpus_is_new is False and any(_sizes(seen.stages) == _sizes(cell.stages) for seen in frozen.cells):
         label = "not a holdout, but a calibration cell"
     else:
         label = {True: "holdout", False: "not a holdout", None: "not verified as a holdout"}[corpus_is_new]

@@ -15,7 +15,7 @@ _COMMON: dict[str, tuple[str, ...]] = {
     **{name: (name,) for name in ("corpus", "use_cached_data", "encoding", "text_column")},
     **{name: ("protocol", name) for name in Protocol.model_fields if name != "model"},
 }
-_SEARCH = _COMMON | {name: ("search", name) for name in ("trials", "minutes", "seed", "sampler", "start")}
+_SEARCH = _COMMON | {name: ("search", name) for name in ("trials", "minutes", "batch", "seed", "sampler", "start")}
 # Where each setting goes in the study.
 _PLACES: dict[Command, dict[str, tuple[str, ...]]] = {
     "run": _COMMON

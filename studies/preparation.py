@@ -3,22 +3,24 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from dropout_decay.search.cell import Cell
+from dropout_decay.search.cell import GptCell
+from dropout_decay.studies.displayable import Displayable
 from dropout_decay.studies.placement import Placement
 from dropout_decay.studies.study import Study
 
 
 @dataclass(frozen=True)
-class PrepareReport:
+class PrepareReport(Displayable):
     corpus: str
     train_tokens: int
     val_tokens: int
     vocab_size: int
     fingerprint: str
     folder: Path
+    difficulty: float
 
 
 def prepare_corpus(study: Study, placement: Placement, allow_short_corpus: bool) -> PrepareReport:
-    tokens = Cell.prepare(study.open_corpus(), study.protocol, placement.cache_dir, allow_short_corpus).corpus
+    tokens = GptCell.prepare(study.open_corpus(), study.protocol, placement.cache_dir, allow_short_corpus).corpus
     sizes = len(tokens.splits.train), len(tokens.splits.val), tokens.tokenizer.vocab_size
-    return PrepareReport(tokens.name, *sizes, tokens.fingerprint, tokens.folder)
+    return PrepareReport(tokens.name, *sizes, tokens.fingerprint, tokens.folder, tokens.difficulty)

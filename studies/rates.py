@@ -7,6 +7,7 @@ from dropout_decay.model.protocol import Protocol
 from dropout_decay.schedules.formula import Formula
 from dropout_decay.schedules.frozen import FrozenFormula
 from dropout_decay.schedules.schedule import Stage
+from dropout_decay.studies.displayable import Displayable
 from dropout_decay.studies.placement import Placement
 from dropout_decay.studies.study import Study
 
@@ -19,7 +20,7 @@ class ModelRates:
 
 
 @dataclass(frozen=True)
-class ScheduleReport:
+class ScheduleReport(Displayable):
     dropout: list[float]
     """The first model's, by stage."""
     ramp: float
@@ -33,9 +34,9 @@ def stages_for(frozen: FrozenFormula, study: Study, protocol: Protocol, placemen
     """The corpus is read only if the formula needs its difficulty."""
     if not (frozen.formula.needs_corpus and (study.corpus or study.use_cached_data)):
         return protocol.stages
-    from dropout_decay.search.cell import Cell
+    from dropout_decay.search.cell import GptCell
 
-    return Cell.prepare(study.open_corpus(), protocol, placement.cache_dir).stages
+    return GptCell.prepare(study.open_corpus(), protocol, placement.cache_dir).stages
 
 
 def rates_for(frozen: FrozenFormula, study: Study, placement: Placement) -> ScheduleReport:

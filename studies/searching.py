@@ -4,9 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from dropout_decay.schedules.code_fingerprint import code_fingerprint
+from dropout_decay.schedules.families import OWN_FAMILIES
 from dropout_decay.schedules.schedule import Stage
 from dropout_decay.search.cell import Cell
 from dropout_decay.search.guided import neighbour_start
@@ -15,6 +18,7 @@ from dropout_decay.search.settings import SearchSettings
 from dropout_decay.search.storage import open_storage
 from dropout_decay.search.trials import Search
 from dropout_decay.studies.comparison import Comparison, compare, fresh_seeds
+from dropout_decay.studies.displayable import Displayable
 from dropout_decay.studies.job import Job, open_job, prepare_cells
 from dropout_decay.studies.placement import Placement
 from dropout_decay.studies.study import Study
@@ -35,7 +39,7 @@ class SearchedStudy:
 
 
 @dataclass(frozen=True)
-class SearchReport:
+class SearchReport(Displayable):
     studies: list[SearchedStudy]
     comparisons: list[Comparison]
     """Of a joint search's winner with its static control's."""
@@ -48,12 +52,11 @@ def _definition(settings: SearchSettings, cells: Sequence[Cell]) -> dict[str, ob
     """What the trials in a folder depend on. Budgets are not part of it, so they can grow."""
     search = settings.model_dump(mode="json", exclude={"trials", "minutes", "leaders", "leader_seeds", "start"})
     search["options"] = settings.chosen.model_dump(mode="json")
+    if type(settings.chosen) in OWN_FAMILIES.values():
+        search["family's code"] = code_fingerprint(type(settings.chosen))
     definition = {f"search {key}": value for key, value in search.items()}
     for number, cell in enumerate(cells, 1):
-        facts = cell.protocol.model_dump(mode="json") | {
-            "corpus fingerprint": cell.corpus.fingerprint,
-            "starting rates": settings.start_rates(cell.stages),
-        }
+        facts = cell.definition() | {"starting rates": settings.start_rates(cell.stages)}
         definition |= {f"cell #{number} {key}": value for key, value in facts.items()}
     return definition
 
@@ -66,19 +69,27 @@ def planned_runs(study: Study) -> int:
 
 
 @contextmanager
-def open_search_job(study: Study, cells: Sequence[Cell], placement: Placement) -> Iterator[Job]:
+def open_search_job(
+    command: str, study: Study, cells: Sequence[Cell], placement: Placement, held_out: Sequence[Cell] = ()
+) -> Iterator[Job]:
+    for cell in cells:
+        study.search.space.check(cell.stages)
     definition = _definition(study.search, cells)
-    with open_job(placement.folder(study.name, definition), placement) as job:
-        job.keep_to("search", definition)
-        job.record_study("study", study)
+    with open_job(placement.folder(study.name, definition), placement, [*cells, *held_out], definition) as job:
+        job.record_command([command], "study", study)
         for cell in cells:
-            job.runner.progress.expect(cell.protocol, planned_runs(study))
+            job.runner.expect(cell, planned_runs(study))
+        n_at_once = len(cells) * study.search.batch * len(study.search.seeds)
+        if placement.n_workers > n_at_once:
+            job.runner.progress.notify(
+                f"The search has {n_at_once} runs at a time for {placement.n_workers} workers. Raise --batch."
+            )
         yield job
 
 
 def _summary(search: Search, winner: Winner) -> SearchedStudy:
     return SearchedStudy(
-        name=search.study.study_name,
+        name=search.name,
         trials=len(search.trials()),
         first_loss=search.trials()[0].values[0],
         winner=winner.trial.number,
@@ -89,37 +100,55 @@ def _summary(search: Search, winner: Winner) -> SearchedStudy:
     )
 
 
+def _against_control(
+    search: Search, winner: Winner, control: Search, study: Study
+) -> tuple[SearchedStudy, list[Comparison]]:
+    """Tune the static control for as many trials as the joint search had, and compare their winners."""
+    settings, runner, n_trials = study.search, search.runner, len(search.trials())
+    control.expect(n_trials - (settings.most_trials or 0))
+    control.run(n_trials, math.inf)
+    rival = name_winner(control)
+    _, seeds = fresh_seeds(study.holdout, {*settings.seeds, *confirming_seeds(search)})
+
+    def compare_in(cell: Cell) -> list[Comparison]:
+        schedules = {"joint": search.schedule(winner.trial, cell), "tuned_static": control.schedule(rival.trial, cell)}
+        return compare(runner, cell, schedules, seeds)
+
+    return _summary(control, rival), list(chain(*runner.trainer.for_each(compare_in, search.cells)))
+
+
 def search_in(job: Job, study: Study, cells: Sequence[Cell]) -> SearchReport:
     settings, runner = study.search, job.runner
     groups = [cells] if settings.scope == "shared" else [[cell] for cell in cells]
-    seconds = 60 * (settings.minutes or math.inf) / len(groups) / (1 + settings.knobs.is_joint)
-    studies, comparisons = [], []
+    # Side by side, each study has the whole time, and none can wait to learn from its neighbours.
+    in_turn = not runner.trainer.works_side_by_side
+    seconds = 60 * (settings.minutes or math.inf) / (len(groups) if in_turn else 1) / (1 + settings.knobs.is_joint)
     neighbours: list[tuple[Sequence[Stage], Sequence[float], Sequence[float]]] = []
-    with open_storage(job.folder) as storage:
-        for group in groups:
-            stages, start = group[0].stages, settings.start_rates(group[0].stages)
-            centre = neighbour_start(start, stages, neighbours) if settings.sampler == "guided" else start
-            search = Search(group, settings, centre, runner, storage)
-            search.run(settings.most_trials, seconds)
-            studies.append(_summary(search, winner := name_winner(search)))
-            neighbours.append((stages, start, studies[-1].schedule["dropout"]))
-            if not settings.knobs.is_joint:
-                continue
 
-            control = Search(group, settings, start, runner, storage, is_control=True)
-            control.expect(len(search.trials()) - (settings.most_trials or 0))
-            control.run(len(search.trials()), math.inf)
-            studies.append(_summary(control, rival := name_winner(control)))
-            _, seeds = fresh_seeds(study.holdout, {*settings.seeds, *confirming_seeds(search)})
-            for cell in group:
-                rivals = {"tuned_static": control.schedule(rival.trial, cell)}
-                comparisons += compare(runner, cell, {"joint": search.schedule(winner.trial, cell)} | rivals, seeds)
-    report = SearchReport(studies, comparisons, runner.stages_trained, runner.stages_reused, job.folder)
+    def search_group(group: Sequence[Cell]) -> tuple[list[SearchedStudy], list[Comparison]]:
+        stages, start = group[0].stages, settings.start_rates(group[0].stages)
+        centre = (
+            neighbour_start(start, stages, neighbours if in_turn else []) if settings.sampler == "guided" else start
+        )
+        search = Search(group, settings, centre, runner, storage, name_prefix=job.study_prefix)
+        search.run(settings.most_trials, seconds)
+        searched = _summary(search, winner := name_winner(search))
+        neighbours.append((stages, start, searched.schedule["dropout"]))
+        if not settings.knobs.is_joint:
+            return [searched], []
+        control = Search(group, settings, start, runner, storage, name_prefix=job.study_prefix, is_control=True)
+        tuned, comparisons = _against_control(search, winner, control, study)
+        return [searched, tuned], comparisons
+
+    with open_storage(job.folder, job.server) as storage:
+        studies, comparisons = zip(*runner.trainer.for_each(search_group, groups), strict=True)
+    counts = runner.stages_trained, runner.stages_reused
+    report = SearchReport(list(chain(*studies)), list(chain(*comparisons)), *counts, job.folder)
     job.record_report("search.json", report)
     return report
 
 
-def search_cells(study: Study, placement: Placement) -> SearchReport:
-    cells = prepare_cells(study.search_cells(), placement)
-    with open_search_job(study, cells, placement) as job:
+def search_cells(study: Study, placement: Placement, own_cells: Sequence[Cell] | None = None) -> SearchReport:
+    cells = own_cells or prepare_cells(study.search_cells(), placement)
+    with open_search_job("search", study, cells, placement) as job:
         return search_in(job, study, cells)

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from dropout_decay.search.ledger import Ledger
+from dropout_decay.search.activity import Activity, State, WorkerStatus, read_activity
+from dropout_decay.search.ledger import Failure, Ledger
+from dropout_decay.studies.displayable import Displayable
 
 
 @dataclass(frozen=True)
@@ -12,18 +14,39 @@ class CellStatus:
     role: str
     runs_finished: int
     runs_started: int
+    runs_diverged: int
 
 
 @dataclass(frozen=True)
-class Status:
+class Status(Displayable):
     cells: list[CellStatus]
     engine: dict[str, object] | None
     formula: Path | None
     output_dir: Path
+    state: State
+    """Of the last job in the folder."""
+    share_done: float | None
+    seconds_left: float | None
+    workers: list[WorkerStatus]
+    failures: list[Failure]
 
 
 def read_status(folder: Path) -> Status:
     ledger, formula = Ledger(folder), folder / "formula.json"
+    activity = read_activity(folder) or Activity("stopped")
     counts, known = ledger.counts(), ledger.facts("cell")
-    cells = [CellStatus(known[key]["name"], role, finished, started) for key, role, finished, started in counts]
-    return Status(cells, ledger.facts("job").get("engine"), formula if formula.exists() else None, folder)
+    diverged = ledger.count_diverged()
+    return Status(
+        cells=[
+            CellStatus(known[key]["name"], role, finished, started, diverged.get((key, role), 0))
+            for key, role, finished, started in counts
+        ],
+        engine=ledger.fact("job", "engine"),
+        formula=formula if formula.exists() else None,
+        output_dir=folder,
+        state=activity.state,
+        share_done=activity.share_done,
+        seconds_left=activity.seconds_left,
+        workers=activity.workers,
+        failures=ledger.failures(),
+    )

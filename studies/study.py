@@ -161,11 +161,14 @@ class Study(Record):
         corpora = [self.open_corpus(source) for source in dict.fromkeys(self.holdout.corpora)] or [self.open_corpus()]
         return [(corpus, protocol) for corpus in corpora for protocol in self.holdout_protocols()]
 
-    def to_toml(self) -> str:
+    def to_toml(self, paths_from: Path | None = None) -> str:
+        """With `paths_from`, relative paths are made absolute, so that the file works wherever it is saved."""
         content = self.model_dump(mode="json", exclude_none=True)
         protocols = [*map(self._cell_protocol, range(len(self.cells))), self.holdout_protocols()[0]]
         for changes, protocol in zip([*content["cells"], content["holdout"]["protocol"]], protocols, strict=True):
             changes |= protocol.model_dump(mode="json", include=set(changes))  # as they were understood
+        if paths_from:
+            _anchor_paths(content, paths_from)
         return tomli_w.dumps({"format_version": FORMAT_VERSION, **content})
 
 

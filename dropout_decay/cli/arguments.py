@@ -3,19 +3,25 @@
 import argparse
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
+from dropout_decay.cli import inspecting
 from dropout_decay.data.corpus import NAMED_CORPORA
 from dropout_decay.model.protocol import Protocol
-from dropout_decay.schedules.errors import InputError, suggestion
+from dropout_decay.schedules.errors import InputError, suggestion, without_passwords
 from dropout_decay.schedules.formula import TERMS
 from dropout_decay.schedules.frozen import SHIPPED
 from dropout_decay.search.settings import SAMPLERS
 from dropout_decay.studies.study import preset_names
 
-Parser = argparse.ArgumentParser
 _LIST: dict[str, Any] = {"nargs": "+", "action": "extend"}
 _MAYBE_EMPTY_LIST: dict[str, Any] = {"nargs": "*", "action": "extend"}
+_STORAGE = "postgresql://USER@HOST/DATABASE"
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(without_passwords(message))
 
 
 def _add_protocol(parser: Parser, *, models: bool = True) -> None:
@@ -44,15 +50,26 @@ def _add_corpus(parser: Parser, several: str = "read as one corpus") -> None:
     group.add_argument("--text-column", metavar="NAME", help="the column of documents (default: text)")
 
 
-def _add_device(parser: Parser) -> None:
-    parser.add_argument("--device", help="cpu, mps, cuda or cuda:N (default: the best one present)")
+def _add_workers(parser: Parser) -> None:
+    group = parser.add_argument_group("workers")
+    group.add_argument("--workers", type=int, metavar="N", help="worker processes to start, over all of the devices")
+    group.add_argument("--storage", metavar="URL", help=f"{_STORAGE}, so that other machines can join")
+    slurm_help = "start the workers as a Slurm job array, with these options of sbatch (time is in minutes)"
+    group.add_argument("--slurm", metavar="NAME=VALUE", help=slurm_help, **_MAYBE_EMPTY_LIST)
+    silence_help = "the silence after which a worker's runs go to another (default: 60)"
+    group.add_argument("--heartbeat-seconds", type=float, metavar="N", help=silence_help)
+
+
+def _add_device(parser: Parser, several: str = "") -> None:
+    parser.add_argument("--device", help=f"cpu, mps, cuda or cuda:N{several} (default: the best one present)")
     parser.add_argument("--precision", choices=["bfloat16", "float32"], help="default: bf16 where it is fast")
 
 
 def _add_training(parser: Parser) -> None:
     parser.add_argument("--output-dir", metavar="DIR", help="default: a folder in outputs/; a job resumes in it")
     parser.add_argument("--cache-gib", type=float, metavar="N", help="disk budget for checkpoints (default: 10)")
-    _add_device(parser)
+    _add_device(parser, ", or several parted by commas")
+    _add_workers(parser)
     instead = parser.add_mutually_exclusive_group()
     instead.add_argument("--dry-run", action="store_true", help="list the runs, and estimate time and memory")
     instead.add_argument("--print-toml", action="store_true", help="print the study as a file to edit")
@@ -68,6 +85,10 @@ def _build_parser() -> tuple[Parser, dict[str, Parser]]:
         added = commands.add_parser(name, help=purpose, description=purpose, argument_default=argparse.SUPPRESS)
         if name != "dashboard":
             added.add_argument("--json", action="store_true", help="print one JSON object instead of tables")
+        if name not in ("status", "dashboard", "doctor", "inspect", "worker", "cache"):
+            added.add_argument(
+                "--plugin", action="append", metavar="FILE", help="Python that registers families or terms"
+            )
         return added
 
     for name, purpose in {
@@ -78,6 +99,7 @@ def _build_parser() -> tuple[Parser, dict[str, Parser]]:
         searching.add_argument("study", metavar="STUDY", help=study_help)
         searching.add_argument("--trials", type=int, metavar="N", help="the budget of each cell")
         searching.add_argument("--minutes", type=float, metavar="N", help="the budget of all the cells' trials")
+        searching.add_argument("--batch", type=int, metavar="N", help="trials of each cell that train at a time")
         searching.add_argument("--start", metavar="FORMULA", help="the formula to start from (default: published)")
         searching.add_argument("--seed", type=int, metavar="N", help="the sampler's seed")
         searching.add_argument("--sampler", choices=SAMPLERS)
@@ -112,6 +134,9 @@ def _build_parser() -> tuple[Parser, dict[str, Parser]]:
     _add_corpus(run)
     _add_protocol(run)
 
+    for keeping in (holdout, run):
+        keeping.add_argument("--keep-weights", action="store_true", help="save the final models, for `inspect`")
+
     schedule = command("schedule", "print a formula's rates for a protocol")
     schedule.add_argument("formula", metavar="FORMULA", help=formula_help)
     _add_corpus(schedule, "needed only by a formula with a difficulty term")
@@ -125,9 +150,28 @@ def _build_parser() -> tuple[Parser, dict[str, Parser]]:
         _add_protocol(reading)
 
     command("status", "show what an output folder holds so far").add_argument("output_dir", metavar="DIR")
+    report = command("report", "write an output folder's report.html, finished or not")
+    report.add_argument("output_dir", metavar="DIR")
+    report.add_argument("--export", metavar="FORMAT", help="figures as svg or pdf; tables as csv, md or tex", **_LIST)
     dashboard = command("dashboard", "open an output folder's studies in optuna-dashboard")
     dashboard.add_argument("output_dir", metavar="DIR")
     dashboard.add_argument("--port", type=int, metavar="N", help="default: 8080; 0 takes any free port")
+    dashboard.add_argument("--storage", metavar="URL", help="only if the job's address or password is not at hand")
+    inspecting.add_arguments(command("inspect", "look inside one or two kept models"))
+
+    worker = command("worker", "train a job's runs until it ends")
+    worker.add_argument("output_dir", nargs="?", metavar="DIR", help="the job's folder, if this machine sees it")
+    worker.add_argument("--storage", metavar="URL", help=_STORAGE)
+    worker.add_argument("--job", metavar="NAME", help="needed only if the database has several running")
+    copy_help = "this machine's copy of a corpus, if it is not at the job's path; repeat the flag for each"
+    worker.add_argument("--corpus", nargs="+", action="append", metavar="SOURCE", help=copy_help)
+    worker.add_argument("--device", help="default: the best one present of the job's kind")
+    worker.add_argument("--cache-dir", metavar="DIR", help="default: the job's if this machine sees it, or the user's")
+    worker.add_argument("--cache-gib", type=float, metavar="N", help="default: the job's")
+
+    cache = command("cache", "list what the cache folder holds, and trim it")
+    cache.add_argument("--cache-dir", metavar="DIR", help="default: the user's cache folder")
+    cache.add_argument("--trim", type=float, metavar="GIB", help="evict checkpoints until this much is left")
     _add_device(command("doctor", "check this device against the CPU, and time it"))
     return parser, commands.choices
 

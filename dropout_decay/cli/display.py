@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import shlex
 from collections.abc import Sequence
-from datetime import timedelta
 from itertools import groupby
 from typing import TYPE_CHECKING
 
@@ -18,13 +17,11 @@ if TYPE_CHECKING:
     from dropout_decay.studies.calibration import CalibrationReport
     from dropout_decay.studies.comparison import Comparison
     from dropout_decay.studies.doctor import Diagnosis
-    from dropout_decay.studies.dry_run import Estimate
     from dropout_decay.studies.experiment import RunReport, ScheduleSummary
     from dropout_decay.studies.holdout import HoldoutReport
     from dropout_decay.studies.preparation import PrepareReport
     from dropout_decay.studies.rates import ScheduleReport
     from dropout_decay.studies.searching import SearchedStudy, SearchReport
-    from dropout_decay.studies.status import Status
 
 
 def _run_row(of: ScheduleSummary) -> list[str]:
@@ -68,7 +65,7 @@ def run(report: RunReport) -> None:
 def _closing(report: RunReport | HoldoutReport | SearchReport | CalibrationReport) -> None:
     share = report.stages_reused / max(1, report.stages_trained + report.stages_reused)
     print(f"Trained {report.stages_trained} stages and reused {report.stages_reused} ({share:.0%} saved).")
-    print(f"Results: {report.output_dir}")
+    print(f"Results: {report.output_dir}\nReport: {report.output_dir / 'report.html'}")
 
 
 def _gains(comparisons: Sequence[Comparison]) -> None:
@@ -152,21 +149,8 @@ def schedule(report: ScheduleReport) -> None:
 
 def prepare(report: PrepareReport) -> None:
     print(f"{report.corpus}: {report.train_tokens:,} training and {report.val_tokens:,} validation tokens")
-    print(f"Vocabulary: {report.vocab_size:,}\nFingerprint: {report.fingerprint}\nCache: {report.folder}")
-
-
-def status(report: Status) -> None:
-    rows = ([of.cell, of.role, of.runs_finished, of.runs_started] for of in report.cells)
-    table(["cell", "role", "runs finished", "runs started"], rows)
-    print(f"Frozen formula: {report.formula or 'none yet'}")
-
-
-def estimate(report: Estimate) -> None:
-    for cell in report.cells:
-        print(f"{cell.role} {cell.cell}: {cell.runs} runs, about {timedelta(seconds=round(cell.seconds))}")
-        table(["schedule", "rates"], ([name, rates(dropout)] for name, dropout in cell.schedules.items()))
-    print(f"{report.n_runs} runs in about {timedelta(seconds=round(report.seconds))}", end="")
-    print(f" and {report.memory_bytes / 2**30:.1f} GiB, from a few steps timed on {report.engine}.")
+    print(f"Vocabulary: {report.vocab_size:,}\nDifficulty: {report.difficulty:.3f}")
+    print(f"Fingerprint: {report.fingerprint}\nCache: {report.folder}")
 
 
 def doctor(report: Diagnosis) -> None:

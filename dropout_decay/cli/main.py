@@ -7,10 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dropout_decay import api
-from dropout_decay.cli import display, display_fit
+from dropout_decay.cli import display, display_estimate, display_fit, display_state, inspecting
 from dropout_decay.cli.arguments import parse_arguments
-from dropout_decay.schedules.errors import InputError
+from dropout_decay.schedules.errors import InputError, describe
+from dropout_decay.search.signals import Terminated, leaving_on_sigterm
 from dropout_decay.studies.overrides import resolve
+from dropout_decay.studies.plugins import load_plugins
 from dropout_decay.studies.strict_json import to_json
 
 _COMMANDS: dict[str, tuple[Callable[..., Any], Callable[[Any], None]]] = {
@@ -21,13 +23,20 @@ _COMMANDS: dict[str, tuple[Callable[..., Any], Callable[[Any], None]]] = {
     "run": (api.run, display.run),
     "schedule": (api.schedule, display.schedule),
     "prepare": (api.prepare, display.prepare),
-    "status": (api.status, display.status),
+    "status": (api.status, display_state.status),
+    "report": (api.report, display_state.report),
+    "worker": (api.worker, display_state.worker),
+    "cache": (api.cache, display_state.cache),
     "dashboard": (api.dashboard, lambda _: None),
     "doctor": (api.doctor, display.doctor),
 }
 
 
 def _execute(command: Any, flags: dict[str, Any]) -> int:
+    if command == "inspect":
+        inspecting.execute(flags)
+        return 0
+    load_plugins(flags.pop("plugin", ()))
     as_json = flags.pop("json", False)
     flags.pop("mode", None)
     if flags.pop("print_toml", False):
@@ -36,7 +45,7 @@ def _execute(command: Any, flags: dict[str, Any]) -> int:
         return 0
     function, show = _COMMANDS[command]
     if flags.pop("dry_run", False):
-        function, show, flags = api.dry_run, display.estimate, {"command": command, **flags}
+        function, show, flags = api.dry_run, display_estimate.estimate, {"command": command, **flags}
     report = function(**flags)
     if as_json:
         print(to_json(report))
@@ -52,16 +61,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         flags = parse_arguments(argv)
         command = flags.pop("command")
-        return _execute(command, flags)
+        with leaving_on_sigterm():
+            return _execute(command, flags)
     except InputError as error:
-        print(f"dropout-decay: error: {error}", file=sys.stderr)
+        print(f"dropout-decay: error: {describe(error)}", file=sys.stderr)
         return 2
     except BrokenPipeError:
         # The reader has had enough, as `head` does. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interruption:
         if command == "dashboard":
             return 0
-        print("dropout-decay: interrupted. Finished runs are kept; the same command resumes.", file=sys.stderr)
-        return 130
+        print("dropout-decay: interrupted. Finished stages are kept; the same command resumes.", file=sys.stderr)
+        return 143 if isinstance(interruption, Terminated) else 130

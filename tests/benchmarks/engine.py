@@ -20,7 +20,7 @@ import time
 from dropout_decay import Protocol, load_study
 from dropout_decay.model.engine import choose_engine
 from dropout_decay.model.timing import measure_cost, seconds_per_call
-from dropout_decay.search.cell import Cell
+from dropout_decay.search.cell import GptCell
 from dropout_decay.studies.overrides import resolve
 
 REFERENCE, QUICK = Protocol(), load_study("quick").protocol
@@ -130,7 +130,7 @@ def time_steps(args, engine):
 
 def train_baseline_dozen(args, engine):
     study = resolve("run", "quick", corpus=args.command).study
-    splits = Cell.prepare(study.open_corpus(), QUICK, args.baseline_dozen).corpus.splits
+    splits = GptCell.prepare(study.open_corpus(), QUICK, args.baseline_dozen).corpus.splits
     for seed in study.run.seeds:
         for rate in DOZEN_RATES:
             trainer = baseline_trainer(args.baseline, QUICK, engine.kind, seed=seed)

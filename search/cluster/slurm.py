@@ -1,0 +1,102 @@
+"""Workers as a Slurm job array, through submitit, which requeues those that are pre-empted or time out."""
+
+import os
+import shutil
+import subprocess
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import submitit
+import torch
+from submitit.core.utils import DelayedSubmission, FailedJobError
+
+from dropout_decay.schedules.errors import InputError
+from dropout_decay.search.cluster.crew import LOG_FOLDER, Crew
+from dropout_decay.search.cluster.worker import Assignment, work
+from dropout_decay.search.progress import Progress
+
+_DEFAULT_MINUTES = 240
+_MOST_TIMEOUTS = 100
+_SECONDS_BETWEEN_LOOKS = 15
+# submitit reads these itself. Any other option goes to sbatch as it is.
+_OWN_OPTIONS = ("time", "signal_delay_s", "array_parallelism")
+
+
+class _Task:
+    def __call__(self, assignment: str) -> None:
+        torch.set_num_threads(int(os.environ.get("SLURM_CPUS_ON_NODE", torch.get_num_threads())))
+        work(Assignment.model_validate_json(assignment))
+
+    def checkpoint(self, assignment: str) -> DelayedSubmission:
+        """With this, submitit requeues it at its time limit too. Its state is in the queue and the cache."""
+        return DelayedSubmission(self, assignment)
+
+
+def check_slurm(options: Mapping[str, str]) -> None:
+    if not shutil.which("sbatch"):
+        raise InputError("--slurm needs sbatch, which is not on the path. Run this on a cluster's login node.")
+    for name, value in options.items():
+        if not (name.replace("_", "").isalnum() and value.isprintable()):
+            raise InputError(f"--slurm takes sbatch's options as NAME=VALUE, not {name}={value!r}.")
+        if name in _OWN_OPTIONS and not value.isdecimal():
+            raise InputError(f"--slurm {name} must be a whole number (time is in minutes), not {value!r}.")
+
+
+class SlurmCrew(Crew):
+    def __init__(
+        self, assignment: Assignment, n_workers: int, options: Mapping[str, str], password: str | None, folder: Path
+    ) -> None:
+        self.assignment, self.n_workers, self.password = assignment, n_workers, password
+        self.name, self.logs = f"dropout-decay-{assignment.job.rpartition('-')[2]}", folder.absolute() / LOG_FOLDER
+        asks_for_gpu = any("gpu" in name or name == "gres" for name in options)
+        gpu = {"gpus_per_node": 1} if assignment.device == "cuda" and not asks_for_gpu else {}
+        others = {name: value or True for name, value in options.items() if name not in _OWN_OPTIONS}
+        self.parameters: dict[str, Any] = {
+            "time": _DEFAULT_MINUTES,
+            **{name: int(value) for name, value in options.items() if name in _OWN_OPTIONS},
+            "additional_parameters": {"requeue": True, **gpu, **others, "job_name": self.name},
+        }
+        self._next_look, self._has_members = 0.0, True
+
+    def _slurm(self, *command: str) -> subprocess.CompletedProcess[str]:
+        return subprocess.run([*command, "--me", f"--name={self.name}"], capture_output=True, text=True, check=False)
+
+    def start(self) -> None:
+        self.stop()  # an array that outlived a job that was killed
+        executor = submitit.SlurmExecutor(self.logs, max_num_timeout=_MOST_TIMEOUTS)
+        executor.update_parameters(stderr_to_stdout=True, **self.parameters)
+        try:
+            with _exported(self.password):
+                jobs = executor.map_array(_Task(), [self.assignment.model_dump_json()] * self.n_workers)
+        except FailedJobError as error:
+            raise InputError(f"Slurm refused the workers: {str(error).strip()} Check --slurm.") from None
+        Progress.notify(f"Submitted Slurm job {jobs[0].job_id.partition('_')[0]}; its logs are in {self.logs}.")
+
+    def tend(self) -> dict[str, str]:
+        return {}
+
+    def is_spent(self) -> bool:
+        if time.monotonic() > self._next_look:
+            self._next_look, listed = time.monotonic() + _SECONDS_BETWEEN_LOOKS, self._slurm("squeue", "--noheader")
+            self._has_members = bool(listed.stdout.strip() or listed.returncode)
+        return not self._has_members
+
+    def stop(self) -> None:
+        # submitit ignores the SIGTERM of a plain scancel. SIGINT lets a worker hand its runs back first.
+        self._slurm("scancel", "--state=RUNNING", "--signal=INT")
+        self._slurm("scancel")
+
+
+@contextmanager
+def _exported(password: str | None) -> Iterator[None]:
+    """sbatch passes its environment to the job, which keeps the password out of the script."""
+    before = dict(os.environ)
+    os.environ.update({"PGPASSWORD": password} if password else {})
+    try:
+        yield
+    finally:
+        os.environ.pop("PGPASSWORD", None)
+        os.environ.update(before)

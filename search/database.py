@@ -1,0 +1,127 @@
+"""The address of a database, and outlasting its absence."""
+
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from sqlalchemy import URL, exc, make_url
+
+from dropout_decay.schedules.errors import InputError, without_passwords
+from dropout_decay.search.progress import Progress
+
+Outcome = TypeVar("Outcome")
+PATIENCE_SECONDS = 600.0
+_LONGEST_PAUSE = 2.0
+_EXAMPLE = "postgresql://USER@HOST:5432/DATABASE"
+# Without these, a server that vanishes without closing its connections would block a call for hours.
+_POSTGRES_TIMEOUTS = {"connect_timeout": 10, "keepalives_idle": 20, "keepalives_interval": 5, "keepalives_count": 4}
+
+
+class DatabaseError(InputError):
+    pass
+
+
+@dataclass(frozen=True)
+class Database:
+    """The password is kept apart from the address, so that whatever stores or prints the address is safe."""
+
+    address: str
+    password: str | None = field(default=None, repr=False)
+    stop_waiting: threading.Event = field(default_factory=threading.Event, repr=False)
+    """Set by a process that is leaving, so that none of its threads waits out an outage."""
+
+    @classmethod
+    def of_file(cls, path: Path) -> Self:
+        return cls(URL.create("sqlite", database=str(path.absolute())).render_as_string())
+
+    @classmethod
+    def of_server(cls, text: str) -> Self:
+        try:
+            url = make_url(text)
+        except (exc.ArgumentError, ValueError):
+            raise InputError(f"--storage is not a database URL. Write {_EXAMPLE}.") from None
+        if url.get_backend_name() not in ("postgresql", "postgres"):
+            raise InputError(
+                f"--storage takes PostgreSQL, as {_EXAMPLE}. Leave it out for SQLite in the output folder."
+            )
+        if text.partition("://")[2].partition(":")[2].count("@") > 1:
+            raise InputError("--storage has an @ in its password. Write it as %40, or put the password in PGPASSWORD.")
+        if "sslpassword" in url.query:
+            raise InputError("--storage would store sslpassword in the clear. Put it in ~/.pg_service.conf instead.")
+        if not find_spec("psycopg"):
+            raise InputError("PostgreSQL needs psycopg. Install dropout-decay with its `postgres` extra.")
+        query = {key: value for key, value in url.query.items() if key != "password"}
+        bare = URL.create("postgresql", url.username, None, url.host, url.port, url.database, query)
+        return cls(bare.render_as_string(), url.password or next(iter(url.normalized_query.get("password", ())), None))
+
+    @property
+    def is_server(self) -> bool:
+        return self.address.startswith("postgresql")
+
+    @property
+    def url(self) -> str:
+        return self.address.replace("postgresql", "postgresql+psycopg", 1) if self.is_server else self.address
+
+    @property
+    def engine_options(self) -> dict[str, Any]:
+        if not self.is_server:
+            return {"connect_args": {"timeout": 20}}
+        secret = {"password": self.password} if self.password else {}
+        return {"connect_args": _POSTGRES_TIMEOUTS | secret, "pool_pre_ping": True}
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """For a child process, whose command line others can read."""
+        return dict(os.environ) | ({"PGPASSWORD": self.password} if self.password else {})
+
+    def __str__(self) -> str:
+        return self.address if self.is_server else str(make_url(self.address).database)
+
+    def patiently(self, action: Callable[[], Outcome], seconds: float = PATIENCE_SECONDS) -> Outcome:
+        """Repeat `action` while the database is away or busy. It must be safe to repeat from any point."""
+        pause, waited = 0.1, 0.0
+        while True:
+            began = time.monotonic()
+            try:
+                return action()
+            except Exception as error:
+                if (fault := _database_fault(error)) is None:
+                    raise
+                reason = without_passwords(str(fault.orig or fault)).strip().splitlines()[0]
+                if not self._may_pass(fault) or waited >= seconds or self.stop_waiting.is_set():
+                    raise DatabaseError(f"Cannot use {self} ({reason}). {self._cure(fault)}") from None
+            if not waited:
+                Progress.notify(f"Waiting up to {seconds:.0f} s for {self} ({reason}).")
+            self.stop_waiting.wait(pause)
+            # Capped, so that a laptop's sleep does not use up the patience.
+            waited += min(time.monotonic() - began, 30)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def _may_pass(self, fault: exc.DBAPIError) -> bool:
+        if self.is_server:
+            return isinstance(fault, exc.OperationalError | exc.InterfaceError) or fault.connection_invalidated
+        return _sqlite_code(fault) == sqlite3.SQLITE_BUSY
+
+    def _cure(self, fault: exc.DBAPIError) -> str:
+        if self.is_server:
+            return "Check the server, and the password in the URL, PGPASSWORD or ~/.pgpass. No finished run is lost."
+        if _sqlite_code(fault) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+            return "Delete that file: the same command rebuilds it from the finished runs."
+        return "Check the disk. No finished run is lost, and the same command resumes."
+
+
+def _sqlite_code(fault: exc.DBAPIError) -> int:
+    return int(getattr(fault.orig, "sqlite_errorcode", 0)) & 0xFF
+
+
+def _database_fault(error: BaseException | None) -> exc.DBAPIError | None:
+    """Optuna raises errors of its own from the driver's."""
+    while error is not None and not isinstance(error, exc.DBAPIError):
+        error = error.__cause__
+    return error

@@ -1,0 +1,160 @@
+"""A cell that a user's own function trains."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict
+from functools import cached_property
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+
+from dropout_decay.data.overlap import hash_passages
+from dropout_decay.model.protocol import MOST_STAGES, Positive
+from dropout_decay.model.run import Losses, Run
+from dropout_decay.schedules.code_fingerprint import code_fingerprint
+from dropout_decay.schedules.errors import InputError
+from dropout_decay.schedules.files import content_hash
+from dropout_decay.schedules.frozen import CorpusRecord
+from dropout_decay.schedules.record import Record
+from dropout_decay.schedules.schedule import Schedule, Stage
+from dropout_decay.search.activity import WorkerStatus, process_name
+from dropout_decay.search.cell import Cell
+from dropout_decay.search.progress import Progress
+from dropout_decay.search.trainer import Finished, Trainer
+
+Train = Callable[[Schedule, int], Any]
+
+
+class _Facts(Record):
+    model: str = Field(min_length=1)
+    corpus: str = Field(min_length=1)
+    params: Positive
+    unique_tokens: tuple[Positive, ...] = Field(min_length=1, max_length=MOST_STAGES)
+    stage_tokens: tuple[Positive, ...]
+    difficulty: float | None
+    version: str
+
+    @model_validator(mode="after")
+    def _stages_agree(self) -> Self:
+        if len(self.stage_tokens) != len(self.unique_tokens):
+            raise ValueError(f"give one stage_tokens, or one for each of the {len(self.unique_tokens)} stages.")
+        return self
+
+
+class OwnCell(Cell):
+    """A model and data of your own.
+
+    `train(schedule, seed)` trains from scratch and returns the validation loss after each stage. It may instead
+    return a dict with those as "val", and with "train" (likewise) and "claim" (one final loss, on validation data
+    that nothing else uses).
+
+    `unique_tokens` is each stage's prefix, and `stage_tokens` the tokens that a stage trains on, repeats included.
+    `text` is the corpus's documents, by which a holdout is verified. Results are stored under a hash of `train`'s
+    code and settings, or under `version` if that is given.
+    """
+
+    def __init__(
+        self,
+        train: Train,
+        *,
+        model: str,
+        corpus: str,
+        params: int,
+        unique_tokens: Sequence[int],
+        stage_tokens: int | Sequence[int],
+        text: str | Iterable[str] | None = None,
+        difficulty: float | None = None,
+        version: str | None = None,
+    ) -> None:
+        if not callable(train):
+            raise InputError(f"train must be a function of a schedule and a seed, not {train!r}.")
+        if not isinstance(unique_tokens, Iterable):
+            raise InputError(f"unique_tokens is a list, with each stage's prefix, not {unique_tokens!r}.")
+        prefixes = tuple(unique_tokens)
+        self.train = train
+        self._passages = hash_passages([text] if isinstance(text, str) else () if text is None else text)
+        self._facts = _Facts(
+            model=model,
+            corpus=corpus,
+            params=params,
+            unique_tokens=prefixes,
+            stage_tokens=tuple(stage_tokens) if isinstance(stage_tokens, Iterable) else (stage_tokens,) * len(prefixes),
+            difficulty=difficulty,
+            version=f"code {code_fingerprint(train)}" if version is None else version,
+        )
+
+    @cached_property
+    def key(self) -> str:
+        return content_hash(self.definition())
+
+    @cached_property
+    def stages(self) -> tuple[Stage, ...]:
+        facts = self._facts
+        sizes = zip(facts.unique_tokens, accumulate(facts.stage_tokens), strict=True)
+        return tuple(
+            Stage(facts.params, unique, sampled, number, len(facts.unique_tokens), facts.difficulty)
+            for number, (unique, sampled) in enumerate(sizes, 1)
+        )
+
+    @cached_property
+    def corpus_record(self) -> CorpusRecord:
+        name, identity = self._facts.corpus, content_hash(self._passages) if self._passages else None
+        return CorpusRecord.of(name, content_hash([name, identity]), identity, self._passages)
+
+    @property
+    def name(self) -> str:
+        first = self.stages[0]
+        return f"{self._facts.corpus}/{self.model_name}/{first.unique_tokens}/{first.sampled_tokens}"
+
+    @property
+    def model_name(self) -> str:
+        return self._facts.model
+
+    def definition(self) -> dict[str, Any]:
+        return self._facts.model_dump(mode="json") | {"corpus fingerprint": self.corpus_record.fingerprint}
+
+    def facts(self) -> dict[str, Any]:
+        return {"model": self.model_name, "stages": list(map(asdict, self.stages)), "protocol_fingerprint": self.key}
+
+    def bits_per_byte_per_nat(self, *, claim: bool = False) -> float:
+        return math.nan
+
+
+def _as_losses(returned: Any, n_stages: int) -> Losses:
+    def loss(value: Any) -> float:
+        return float(value) if math.isfinite(float(value)) else math.inf
+
+    given = dict(returned) if isinstance(returned, Mapping) else {"val": returned}
+    try:
+        val = tuple(map(loss, given.pop("val")))
+        train = tuple(map(loss, given.pop("train"))) if "train" in given else (math.nan,) * n_stages
+        claim = loss(given.pop("claim", val[-1]))
+        if len(val) == len(train) == n_stages and not given:
+            return Losses(val, train, claim, ())
+    except (LookupError, TypeError, ValueError):
+        pass
+    raise InputError(
+        f"train must return the validation loss after each of {n_stages} stages, or a dict with those as 'val' and "
+        f"optionally 'train' and 'claim'. It returned {returned!r:.200}."
+    )
+
+
+class OwnTrainer(Trainer):
+    def __init__(self, progress: Progress) -> None:
+        self.progress = progress
+
+    def workers(self) -> list[WorkerStatus]:
+        return [WorkerStatus(process_name(), "your function", 1)]
+
+    def train(self, cell: Cell, runs: Sequence[Run], n_stages: int, keep: Mapping[Run, Path]) -> Iterator[Finished]:
+        assert isinstance(cell, OwnCell)
+        alike: dict[str, list[Run]] = {}
+        for run in runs:
+            alike.setdefault(content_hash([run.schedule.definition(), run.seed]), []).append(run)
+        self.progress.expect(len(alike) * cell.run_work)
+        for namesakes in alike.values():
+            losses = _as_losses(cell.train(namesakes[0].schedule, namesakes[0].seed), n_stages)
+            self.progress.advance(cell.run_work)
+            yield Finished(dict.fromkeys(namesakes, losses), n_stages)

@@ -1,0 +1,117 @@
+"""The trainer that a job asks for: this process, workers here or elsewhere, or a user's function."""
+
+import shlex
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from importlib.util import find_spec
+from itertools import cycle, islice
+
+import torch
+
+from dropout_decay.model.engine import ENGINE_VERSION, Engine, choose_engine, present_devices
+from dropout_decay.model.layout import measure_capacity
+from dropout_decay.model.protocol import Protocol
+from dropout_decay.schedules.errors import InputError
+from dropout_decay.schedules.files import content_hash
+from dropout_decay.search.cell import Cell, GptCell
+from dropout_decay.search.cluster import queue as queues
+from dropout_decay.search.cluster.brief import Brief, CellBrief
+from dropout_decay.search.cluster.crew import Crew, LocalCrew
+from dropout_decay.search.cluster.roll_call import RollCall
+from dropout_decay.search.cluster.shared_trainer import SharedTrainer
+from dropout_decay.search.cluster.worker import Assignment
+from dropout_decay.search.database import Database
+from dropout_decay.search.gpt_trainer import GptTrainer, settle_engine
+from dropout_decay.search.ledger import Ledger
+from dropout_decay.search.own_cell import OwnTrainer
+from dropout_decay.search.progress import Progress
+from dropout_decay.search.stage_cache import StageCache
+from dropout_decay.search.trainer import Trainer
+from dropout_decay.studies.doctor import require_sound
+from dropout_decay.studies.placement import Placement
+
+
+def check_placement(placement: Placement, protocols: Sequence[Protocol]) -> None:
+    """Refuse, before anything is written, a database, device or cluster that cannot serve."""
+    if placement.storage:
+        with closing(queues.Queue(Database.of_server(placement.storage))) as queue:
+            queue.patience = 0
+            queue.jobs()
+    if placement.slurm is not None:
+        if not find_spec("submitit"):
+            raise InputError("--slurm needs submitit. Install dropout-decay with its `slurm` extra.")
+        from dropout_decay.search.cluster.slurm import check_slurm
+
+        check_slurm(placement.slurm)
+    if not placement.trains_here:
+        if placement.device not in ("auto", "cpu", "cuda", "mps"):
+            raise InputError(f"Workers elsewhere take a kind of device: cpu, cuda or mps, not {placement.device!r}.")
+        return
+    engines = [choose_engine(device, placement.precision) for device in placement.devices]
+    if any(engine.rounding != engines[0].rounding for engine in engines):
+        raise InputError(f"Runs from {' and '.join(map(str, engines))} cannot be paired. Give devices of one kind.")
+    for protocol in protocols:
+        measure_capacity(protocol, engines[0])
+
+
+def job_name(ledger: Ledger) -> str:
+    """Its name on a server. A folder that is copied, or deleted and begun again, is another job."""
+    folder = ledger.path.parent.resolve()
+    return f"{folder.name}-{content_hash([ledger.remember('job', 'id', lambda: uuid.uuid4().hex), str(folder)])[:6]}"
+
+
+def _local_engine(ledger: Ledger, placement: Placement) -> Engine:
+    engine = settle_engine(ledger, placement.devices[0], placement.precision)
+    if engine.kind == "mps":
+        ledger.remember("job", f"checked with torch {torch.__version__}", lambda: require_sound(engine))
+    return engine
+
+
+def _crew(ledger: Ledger, placement: Placement, queue: queues.Queue) -> Crew:
+    database, folder, n_workers = queue.database, ledger.path.parent, placement.n_workers
+    assignment = Assignment(address=database.address, job=queue.job, device=placement.device)
+    if placement.slurm is not None:
+        from dropout_decay.search.cluster.slurm import SlurmCrew
+
+        return SlurmCrew(assignment, n_workers, placement.slurm, database.password, folder)
+    devices = placement.devices
+    if placement.trains_here and placement.device in ("auto", "cuda"):
+        kind = _local_engine(ledger, placement).kind
+        devices = [device for device in present_devices() if device.startswith(kind)]
+    threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // max(1, n_workers)))}
+    assignments = [assignment.replace(device=device) for device in islice(cycle(devices), n_workers)]
+    return LocalCrew(assignments, database.environment | threads, folder)
+
+
+@contextmanager
+def open_trainer(
+    ledger: Ledger, placement: Placement, cells: Sequence[Cell], progress: Progress, server: Database | None
+) -> Iterator[Trainer]:
+    gpt_cells = [cell for cell in cells if isinstance(cell, GptCell)]
+    if not gpt_cells:
+        yield OwnTrainer(progress)
+        return
+    if not placement.has_workers:
+        cache = StageCache(placement.cache_dir, placement.cache_gib)
+        yield GptTrainer(_local_engine(ledger, placement), cache, progress, ledger)
+        return
+    folder, name = ledger.path.parent, job_name(ledger)
+    engine = _local_engine(ledger, placement).model_dump() if placement.trains_here else ledger.fact("job", "engine")
+    brief = Brief(
+        cells={cell.key: CellBrief.of(cell) for cell in gpt_cells},
+        engine_version=ENGINE_VERSION,
+        device=placement.device.partition(":")[0].partition(",")[0],
+        precision=placement.precision,
+        cache_dir=placement.cache_dir and placement.cache_dir.expanduser().absolute(),
+        cache_gib=placement.cache_gib,
+        heartbeat_seconds=placement.heartbeat_seconds,
+        n_workers=placement.n_workers,
+    )
+    with closing(queues.Queue(server or Database.of_file(folder / queues.FILE_NAME), name)) as queue:
+        queue.open(brief.model_dump(mode="json"), engine)
+        where = ["--storage", server.address, "--job", name] if server else [str(folder)]
+        progress.notify(f"More workers can join with: {shlex.join(['dropout-decay', 'worker', *where])}")
+        roll_call = RollCall(queue, _crew(ledger, placement, queue), ledger, progress, placement.heartbeat_seconds)
+        with (trainer := SharedTrainer(roll_call)).watching():
+            yield trainer
