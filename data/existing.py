@@ -3,14 +3,15 @@
 from pathlib import Path
 
 from dropout_decay.data.store import (
+    FORMAT_VERSION,
     MANIFEST_NAME,
     Manifest,
-    check_manifest_version,
     read_manifest,
     tokenizer_path,
     tokens_path,
 )
 from dropout_decay.schedules.errors import InputError
+from dropout_decay.schedules.files import check_json_version
 
 
 def find_cache(cache_dir: Path, vocab_size: int, train_tokens: int, val_tokens: int) -> Path:
@@ -41,7 +42,7 @@ def find_cache(cache_dir: Path, vocab_size: int, train_tokens: int, val_tokens: 
             f"--corpus:{_listing(choices)}"
         )
     for folder in folders:
-        check_manifest_version(folder)
+        check_json_version(folder / MANIFEST_NAME, FORMAT_VERSION)
     others = "".join(f"\n  {path}" for path in sorted(cache_dir.glob("tokens-v*.npy")) if not is_ours)
     others += _listing(caches)
     raise InputError(

@@ -11,7 +11,7 @@ from dropout_decay.data.splitting import Splits
 from dropout_decay.data.streams import damaged
 from dropout_decay.data.tokenizer import Tokenizer, Tokens, token_dtype
 from dropout_decay.schedules.errors import InputError
-from dropout_decay.schedules.files import atomic_path, check_format_version, write_text
+from dropout_decay.schedules.files import atomic_path, write_text
 
 # Raise this with any change to the layout or to how text becomes tokens: it is part of a folder's key.
 FORMAT_VERSION = 1
@@ -62,15 +62,6 @@ def read_manifest(folder: Path) -> Manifest | None:
     except (OSError, ValueError, TypeError):
         return None
     return manifest if manifest.format_version == FORMAT_VERSION else None
-
-
-def check_manifest_version(folder: Path) -> None:
-    """Refuse a cache from a later release by name. A damaged manifest is left to be found missing."""
-    try:
-        version = json.loads((folder / MANIFEST_NAME).read_bytes())["format_version"]
-    except (OSError, ValueError, TypeError, KeyError):
-        return
-    check_format_version(folder / MANIFEST_NAME, version, FORMAT_VERSION)
 
 
 def write_folder(

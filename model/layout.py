@@ -31,7 +31,7 @@ _USABLE_MEMORY = 0.8
 
 
 class Capacity(Record):
-    """What a device takes at once. A job stores this, since a stack's size can change its rounding."""
+    """What a device takes at once. A job stores this, since the layout can change its rounding."""
 
     stack_size: int
     runs_in_memory: int
@@ -51,6 +51,12 @@ def _elements(protocol: Protocol) -> int:
     return protocol.tokens_per_step * protocol.shape.width
 
 
+def _fills_whole_vectors(protocol: Protocol) -> bool:
+    """A CPU rounds differently at a ragged end or an odd address, which would tie a run to its place in a stack."""
+    tokens, width, vocab = protocol.tokens_per_step, protocol.shape.width, protocol.vocab_size
+    return not (tokens * vocab % 32 or tokens % 16 or width * vocab % 16 or width * width % 16)
+
+
 def measure_capacity(protocol: Protocol, engine: Engine) -> Capacity:
     needed, free = bytes_per_run(protocol, engine), free_bytes(engine)
     if needed > free:
@@ -61,25 +67,37 @@ def measure_capacity(protocol: Protocol, engine: Engine) -> Capacity:
         )
     in_memory = max(1, int(_USABLE_MEMORY * free / needed))
     fastest = min(_LARGEST_STACK, max(1, _STACK_ELEMENTS[engine.kind] // _elements(protocol)))
+    if engine.kind == "cpu" and not _fills_whole_vectors(protocol):
+        fastest = 1
     cores = torch.get_num_threads() if engine.kind == "cpu" else 1
     return Capacity(stack_size=min(fastest, in_memory), runs_in_memory=in_memory, cores=cores)
 
 
-def lay_out(protocol: Protocol, n_runs: int, capacity: Capacity) -> Layout:
-    """Stacks of nearly equal size, as many for each lane.
+def _lanes_and_threads(protocol: Protocol, n_runs: int, capacity: Capacity) -> tuple[int, int]:
+    """Cores work on separate stacks where there are enough.
 
-    Cores work on separate stacks where there are enough: sharing each small operation among them is slower,
-    and collapses when another program wants a core.
+    Sharing each small operation among them is slower, and collapses when another program wants a core.
     """
-    threads = max(1, min(capacity.cores, n_runs * _elements(protocol) // _THREAD_ELEMENTS))
-    lanes = min(threads, n_runs, capacity.runs_in_memory, _MOST_LANES)
-    size = min(capacity.stack_size, capacity.runs_in_memory // lanes)
+    cores = max(1, min(capacity.cores, n_runs * _elements(protocol) // _THREAD_ELEMENTS))
+    lanes = min(cores, n_runs, capacity.runs_in_memory, _MOST_LANES)
+    most_threads = max(1, _elements(protocol) // _THREAD_ELEMENTS)
+    is_unstacked = min(capacity.stack_size, capacity.runs_in_memory // lanes) == 1
     # A last round that left lanes idle would waste more than sharing operations does.
-    while size == 1 and lanes > 1 and math.ceil(n_runs / lanes) * lanes > 1.2 * n_runs:
+    while is_unstacked and most_threads > 1 and lanes > 1 and math.ceil(n_runs / lanes) * lanes > 1.2 * n_runs:
         lanes -= 1
+    return lanes, min(cores // lanes, most_threads)
+
+
+def lay_out(protocol: Protocol, n_runs: int, capacity: Capacity, threads_per_lane: int | None = None) -> Layout:
+    """Stacks of nearly equal size, as many for each lane. On a CPU, only `threads_per_lane` can change a run's bits."""
+    lanes, threads = _lanes_and_threads(protocol, n_runs, capacity)
+    threads = threads_per_lane or threads
+    lanes = max(1, min(lanes, capacity.cores // threads))
+    # Threads divide a stack's products in a way that depends on its size.
+    size = 1 if threads > 1 else min(capacity.stack_size, capacity.runs_in_memory // lanes)
     n_stacks = min(n_runs, lanes * math.ceil(n_runs / size / lanes))
     stacks = tuple(range(n_runs * i // n_stacks, n_runs * (i + 1) // n_stacks) for i in range(n_stacks))
-    return Layout(stacks, lanes, threads // lanes)
+    return Layout(stacks, lanes, threads)
 
 
 def run_in_lanes(

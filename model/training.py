@@ -133,6 +133,7 @@ def train_runs(
     advance: Advance = lambda _: None,
     stages: range | None = None,
     checkpoints: Checkpoints | None = None,
+    threads_per_lane: int | None = None,
 ) -> Iterator[dict[Run, Losses]]:
     """Train any number of runs, by default through every stage, yielding each stack's losses as it ends."""
     for run in runs:
@@ -141,7 +142,7 @@ def train_runs(
         return
     tokens = load_tokens(protocol, splits, engine)
     course = Course(protocol, tokens, engine, stages or range(protocol.n_stages), checkpoints or Checkpoints())
-    layout = lay_out(protocol, len(runs), capacity or measure_capacity(protocol, engine))
+    layout = lay_out(protocol, len(runs), capacity or measure_capacity(protocol, engine), threads_per_lane)
     # Stack-mates that share a seed share their initial draw and their noise.
     by_seed = sorted(runs, key=lambda run: run.seed)
 

@@ -55,3 +55,12 @@ def check_format_version(path: Path | str, found: object, supported: int) -> Non
             f"{path} has format version {found!r}, but this release reads version {supported}. "
             "Upgrade dropout-decay to open it."
         )
+
+
+def check_json_version(path: Path, supported: int) -> None:
+    """Refuse a JSON file of another version. One that is missing or damaged passes."""
+    try:
+        found = json.loads(path.read_bytes())["format_version"]
+    except (OSError, ValueError, TypeError, KeyError):
+        return
+    check_format_version(path, found, supported)

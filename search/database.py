@@ -22,6 +22,9 @@ _EXAMPLE = "postgresql://USER@HOST:5432/DATABASE"
 # Without these, a server that vanishes without closing its connections would block a call for hours.
 _POSTGRES_TIMEOUTS = {"connect_timeout": 10, "keepalives_idle": 20, "keepalives_interval": 5, "keepalives_count": 4}
 
+# What PostgreSQL tells the slower of two processes that create the same table or type.
+_CREATED_MEANWHILE = ("23505", "42710", "42P07")
+
 
 class DatabaseError(InputError):
     pass
@@ -105,8 +108,10 @@ class Database:
 
     def _may_pass(self, fault: exc.DBAPIError) -> bool:
         if self.is_server:
-            return isinstance(fault, exc.OperationalError | exc.InterfaceError) or fault.connection_invalidated
-        return _sqlite_code(fault) == sqlite3.SQLITE_BUSY
+            lost_a_race = getattr(fault.orig, "sqlstate", None) in _CREATED_MEANWHILE
+            is_away = isinstance(fault, exc.OperationalError | exc.InterfaceError) or fault.connection_invalidated
+            return is_away or lost_a_race
+        return _sqlite_code(fault) == sqlite3.SQLITE_BUSY or "already exists" in str(fault.orig)
 
     def _cure(self, fault: exc.DBAPIError) -> str:
         if self.is_server:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from dropout_decay.model.engine import ENGINE_VERSION, Engine, choose_engine
 from dropout_decay.model.kept import save_model
-from dropout_decay.model.layout import Capacity, measure_capacity
+from dropout_decay.model.layout import Capacity, lay_out, measure_capacity
 from dropout_decay.model.run import Losses, Run
 from dropout_decay.model.stack import State
 from dropout_decay.schedules.errors import InputError
@@ -43,7 +43,7 @@ def settle_engine(ledger: Ledger, device: str, precision: str) -> Engine:
 
 class GptTrainer(Trainer):
     def __init__(self, engine: Engine, cache: StageCache, progress: Progress, ledger: Ledger | None = None) -> None:
-        """A `ledger` keeps each protocol's stack size, so that a resumed job stacks as it began."""
+        """A `ledger` keeps whatever changes rounding, so that a resumed job goes on as it began."""
         self.engine, self.cache, self.progress, self.ledger = engine, cache, progress, ledger
         self._n_runs = 0
 
@@ -53,6 +53,16 @@ class GptTrainer(Trainer):
 
         key = cell.protocol.fingerprint
         return Capacity(**(self.ledger.remember("capacity", key, measure) if self.ledger else measure()))
+
+    def _threads(
+        self, cell: GptCell, capacity: Capacity, run_keys: Sequence[str], untrained: Sequence[int]
+    ) -> list[int]:
+        """For each lane, by stage. They are stored: a resumed request has fewer runs left, but must round as before."""
+        threads = [lay_out(cell.protocol, max(1, n_runs), capacity).threads_per_lane for n_runs in untrained]
+        if self.ledger is None or lay_out(cell.protocol, 1, capacity).threads_per_lane == 1:
+            return threads
+        self.ledger.note("threads", dict.fromkeys(run_keys, threads))
+        return list(self.ledger.fact("threads", run_keys[0]))
 
     def workers(self) -> list[WorkerStatus]:
         return [WorkerStatus(process_name(), self.engine.device, self._n_runs)]
@@ -65,8 +75,10 @@ class GptTrainer(Trainer):
             save_model(keep[run], state, protocol, corpus.tokenizer, run, losses, corpus.name)
 
         tree = RunTree(cell, runs, n_stages, self.engine, self.cache, dict.fromkeys(keep, save))
-        self.progress.expect(cell.run_work * tree.count_untrained() / protocol.n_stages)
+        capacity, untrained = self.capacity(cell), tree.count_untrained()
+        threads = self._threads(cell, capacity, [keys[-1] for keys in tree.keys.values()], untrained)
+        self.progress.expect(cell.run_work * sum(untrained) / protocol.n_stages)
         self._n_runs, counted, step_work = len(runs), 0, cell.run_work / protocol.n_steps
-        for ended in tree.train(self.capacity(cell), lambda n_runs: self.progress.advance(n_runs * step_work)):
+        for ended in tree.train(capacity, threads, lambda n_runs: self.progress.advance(n_runs * step_work)):
             yield Finished(ended, tree.stages_trained - counted)
             self._n_runs, counted = self._n_runs - len(ended), tree.stages_trained

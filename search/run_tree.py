@@ -58,8 +58,9 @@ class RunTree(Checkpoints):
                 plan[stage].setdefault(keys[stage], run)
         return plan
 
-    def count_untrained(self) -> int:
-        return sum(map(len, self._plan(list(self.keys), self.cache.has_checkpoint)))
+    def count_untrained(self) -> list[int]:
+        """By stage."""
+        return list(map(len, self._plan(list(self.keys), self.cache.has_checkpoint)))
 
     def _load(self, key: str) -> bool:
         """Into memory at once, where no eviction can take it."""
@@ -70,11 +71,12 @@ class RunTree(Checkpoints):
     def _parents(self, plan: Plan, stage: int) -> list[str]:
         return [self.keys[run][stage - 1] for run in plan[stage].values()] if 0 < stage < self.n_stages else []
 
-    def _legs(self, plan: Plan) -> Iterator[range]:
+    def _legs(self, plan: Plan, threads: Sequence[int]) -> Iterator[range]:
         """Spans of stages within which no run starts or branches, so that its stack can simply go on."""
         first = 0
         for stage in range(1, self.n_stages + 1):
-            if sorted(self._parents(plan, stage)) != sorted(plan[stage - 1]) or not plan[stage - 1]:
+            goes_on = plan[stage - 1] and sorted(self._parents(plan, stage)) == sorted(plan[stage - 1])
+            if not goes_on or threads[stage] != threads[stage - 1]:
                 if plan[first]:
                     yield range(first, stage)
                 first = stage
@@ -120,25 +122,27 @@ class RunTree(Checkpoints):
         waiting[:] = [run for run in waiting if run not in finished]
         return {run: Losses.join([self.losses[key] for key in self.keys[run]]) for run in finished}
 
-    def _train_wave(self, waiting: list[Run], capacity: Capacity, advance: Advance) -> Iterator[dict[Run, Losses]]:
+    def _train_wave(
+        self, waiting: list[Run], capacity: Capacity, threads: Sequence[int], advance: Advance
+    ) -> Iterator[dict[Run, Losses]]:
         yield self._take_finished(waiting)
         plan = self._plan(waiting, self._load)
         self._choose_checkpoints(plan)
-        for leg in self._legs(plan):
+        for leg in self._legs(plan, threads):
             self._to_hand_on = {key for stage in range(leg.stop, self.n_stages) for key in self._parents(plan, stage)}
             self._to_hand_on &= plan[leg[-1]].keys()
-            runs, splits = list(plan[leg[-1]].values()), self.cell.corpus.splits
-            for stack in train_runs(self.cell.protocol, splits, runs, self.engine, capacity, advance, leg, self):
+            runs, protocol, splits = list(plan[leg[-1]].values()), self.cell.protocol, self.cell.corpus.splits
+            for stack in train_runs(protocol, splits, runs, self.engine, capacity, advance, leg, self, threads[leg[0]]):
                 self.stages_trained += len(stack) * len(leg)
                 yield self._take_finished(waiting)
             for key in self._parents(plan, leg.start):
                 self._in_memory.pop(key, None)
 
-    def train(self, capacity: Capacity, advance: Advance) -> Iterator[dict[Run, Losses]]:
-        """Yield runs as they finish."""
+    def train(self, capacity: Capacity, threads: Sequence[int], advance: Advance) -> Iterator[dict[Run, Losses]]:
+        """Yield runs as they finish. `threads` are for each lane, by stage."""
         # Relatives stand together, so that a request too large to branch in memory at once splits between them.
         waiting = sorted(self.keys, key=lambda run: (run.seed, self.keys[run]))
         wave = max(1, int(_HOST_MEMORY_SHARE * psutil.virtual_memory().available / (2 * self.state_bytes)))
         with self._writer:
             for first in range(0, len(waiting), wave):
-                yield from self._train_wave(waiting[first : first + wave], capacity, advance)
+                yield from self._train_wave(waiting[first : first + wave], capacity, threads, advance)

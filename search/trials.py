@@ -8,6 +8,7 @@ from itertools import chain
 from statistics import fmean
 
 import optuna
+from optuna.distributions import BaseDistribution, FloatDistribution
 from optuna.trial import FrozenTrial, TrialState
 
 from dropout_decay.model.run import Losses
@@ -48,6 +49,9 @@ class Search:
         self.is_control, self.patiently = is_control, storage.database.patiently
         self.space = settings.space.static_control() if is_control else settings.space
         self.stages, self.ranges = cells[0].stages, self.space.ranges(cells[0].stages)
+        self.distributions: dict[str, BaseDistribution] = {
+            name: FloatDistribution(*bounds, log=name == "lr") for name, bounds in self.ranges.items()
+        }
         if any(len(cell.stages) != len(self.stages) for cell in cells):
             raise InputError('With scope = "shared", every cell must have the same number of stages.')
         subject = runner.register(cells[0]) if len(cells) == 1 else f"all {len(cells)} cells"
@@ -133,16 +137,32 @@ class Search:
         study_id = self.storage.get_study_id_from_name(self.study.study_name)
         return self.storage.get_trial_id_from_study_id_trial_number(study_id, number)
 
+    def _finish_asking(self, orphan: FrozenTrial, earlier: Sequence[FrozenTrial]) -> None:
+        """Ask again in a copy of the study as it was: a sampler that met the half-made trial would answer otherwise."""
+        copy = optuna.create_study(direction="minimize", sampler=self.samplers.for_trial(orphan.number))
+        copy.add_trials(earlier)
+        if fixed := orphan.system_attrs.get("fixed_params"):
+            copy.enqueue_trial(fixed)
+        copy.ask(self.distributions)
+        asked, trial_id = copy.get_trials(deepcopy=False)[-1], self._trial_id(orphan.number)
+        for key, value in asked.system_attrs.items():
+            self.storage.set_trial_system_attr(trial_id, key, value)
+        for name in [name for name in asked.params if name not in orphan.params]:
+            self.storage.set_trial_param(trial_id, name, asked.params[name], self.distributions[name])
+
     def _ask(self, n_trials: int) -> list[optuna.Trial]:
         # Only the holder of the folder's lock asks, so a running trial was interrupted, and is taken up again.
         begun = self.trials(TrialState.RUNNING, TrialState.FAIL, *_FINISHED)
-        orphans = [trial.number for trial in begun if trial.state == TrialState.RUNNING]
+        orphans = {trial.number: trial for trial in begun if trial.state == TrialState.RUNNING}
         batch = []
         for number in [*orphans, *range(len(begun), len(begun) + n_trials)][:n_trials]:
             self.study.sampler = self.samplers.for_trial(number)
-            trial = optuna.Trial(self.study, self._trial_id(number)) if number in orphans else self.study.ask()
-            for name, bounds in self.ranges.items():
-                trial.suggest_float(name, *bounds, log=name == "lr")
+            if number in orphans:
+                if orphans[number].params.keys() != self.distributions.keys():
+                    self._finish_asking(orphans[number], begun[:number])
+                trial = optuna.Trial(self.study, self._trial_id(number))
+            else:
+                trial = self.study.ask(self.distributions)
             for knob, value in self.schedule(trial, self.cells[0]).definition().items():
                 trial.set_user_attr(knob, value)
             batch.append(trial)

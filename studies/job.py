@@ -13,8 +13,9 @@ from filelock import FileLock, Timeout
 
 from dropout_decay.data.corpus import Corpus
 from dropout_decay.model.protocol import Protocol
+from dropout_decay.schedules import frozen
 from dropout_decay.schedules.errors import InputError, describe, without_passwords
-from dropout_decay.schedules.files import remove_scratch_files, write_text
+from dropout_decay.schedules.files import check_json_version, remove_scratch_files, write_text
 from dropout_decay.search import ledger
 from dropout_decay.search.activity import Activity, reporting_activity
 from dropout_decay.search.cell import Cell, GptCell
@@ -24,10 +25,10 @@ from dropout_decay.search.progress import Progress
 from dropout_decay.search.results import write_tables
 from dropout_decay.search.runner import Runner
 from dropout_decay.search.versions import versions
+from dropout_decay.studies import strict_json
 from dropout_decay.studies.placement import Placement
 from dropout_decay.studies.plugins import loaded_plugins
 from dropout_decay.studies.report.writing import write_report
-from dropout_decay.studies.strict_json import to_json
 from dropout_decay.studies.study import Study
 from dropout_decay.studies.trainers import check_placement, job_name, open_trainer
 
@@ -43,6 +44,11 @@ _OUR_FILES = (
     "activity.json",
     "queue.db",
 )
+_JSON_VERSIONS = {
+    "formula.json": frozen.FORMAT_VERSION,
+    "holdout.json": strict_json.FORMAT_VERSION,
+    "search.json": strict_json.FORMAT_VERSION,
+}
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
 
 
@@ -75,7 +81,7 @@ class Job:
         self.runner.ledger.note("command", {without_passwords(shlex.join(command)): versions()})
 
     def record_report(self, file_name: str, report: object) -> None:
-        write_text(self.folder / file_name, to_json(report) + "\n")
+        write_text(self.folder / file_name, strict_json.to_json(report) + "\n")
 
 
 def _keep_to(runs: ledger.Ledger, kind: str, definition: Mapping[str, object]) -> None:
@@ -91,6 +97,12 @@ def _keep_to(runs: ledger.Ledger, kind: str, definition: Mapping[str, object]) -
     runs.note(kind, definition)
 
 
+def _refuse_later_formats(folder: Path) -> None:
+    """A job writes these anew, which would lose what a later release put in them."""
+    for name, version in _JSON_VERSIONS.items():
+        check_json_version(folder / name, version)
+
+
 @contextmanager
 def _locked_ledger(folder: Path) -> Iterator[ledger.Ledger]:
     try:
@@ -100,6 +112,7 @@ def _locked_ledger(folder: Path) -> Iterator[ledger.Ledger]:
                 for name in filter(lambda name: (folder / name).exists(), _OUR_FILES):
                     raise InputError(f"{folder / name} is not from a job in that folder. Choose another --output-dir.")
             runs = ledger.Ledger(folder, create=True)
+            _refuse_later_formats(folder)
             remove_scratch_files(folder)
             yield runs
     except Timeout:

@@ -182,5 +182,6 @@ def parse_arguments(argv: Sequence[str] | None) -> dict[str, Any]:
     known, unknown = parser.parse_known_args(argv)
     if unknown:
         flags = re.findall(r"--[\w-]+", commands[known.command].format_usage())
-        raise InputError(f"{known.command} does not take {unknown[0]!r}. {suggestion(unknown[0], flags)}")
+        word = unknown[0].partition("=")[0]
+        raise InputError(f"{known.command} does not take {word!r}. {suggestion(word, flags)}")
     return vars(known)

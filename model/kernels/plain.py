@@ -6,7 +6,6 @@ They write in place wherever they can, but only to contiguous tensors, as MPS re
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from dropout_decay.model.kernels.interface import (
@@ -24,9 +23,6 @@ from dropout_decay.model.kernels.interface import (
 from dropout_decay.model.kernels.noise import NoiseSource
 from dropout_decay.model.protocol import Protocol
 
-# The most floats that a CPU loop takes at a time.
-_VECTOR_ELEMENTS = 32
-
 
 def _inverse_rms(values: Tensor) -> Tensor:
     norm = torch.linalg.vector_norm(values, dim=-1, keepdim=True)
@@ -39,16 +35,8 @@ def _remove_radial(gradient: Tensor, normed: Tensor) -> Tensor:
     return gradient.addcmul_(normed, along, value=-1 / normed.shape[-1])
 
 
-def _cpu_threads(values: Tensor) -> int:
-    return torch.get_num_threads() if values.is_cpu else 1
-
-
 def _rotate(values: Tensor, turns: Tensor) -> Tensor:
-    # A CPU rounds complex products differently at the end of a thread's share, so shares are whole heads.
-    heads = torch.view_as_complex(values.view(-1, *turns.shape, 2))
-    even = len(heads) - len(heads) % _cpu_threads(values)
-    for part in (heads[:even], *heads[even:]) if even < len(heads) else (heads,):
-        part.mul_(turns)
+    torch.view_as_complex(values.view(*values.shape[:-1], -1, 2)).mul_(turns)
     return values
 
 
@@ -139,12 +127,8 @@ class PlainKernels(Kernels):
     def _gates_and_odds(logits: Tensor) -> tuple[Tensor, Tensor]:
         # cap × tanh(z / cap) is 2 cap × sigmoid(2z / cap) less a constant. Sigmoid and exp2 are the
         # quick functions on a CPU, and capped logits cannot overflow, so no maximum is subtracted.
-        flat, n_logits = logits.float().mul_(2 / LOGIT_CAP).flatten(), logits.numel()
-        # Both round differently outside whole vectors, which would make a run's bits depend on its stack.
-        if logits.is_cpu and (padding := -n_logits % (_VECTOR_ELEMENTS * _cpu_threads(logits))):
-            flat = F.pad(flat, (0, padding))
-        odds = (flat.sigmoid_() * (2 * LOGIT_CAP / math.log(2))).exp2_()
-        return flat[:n_logits].view_as(logits), odds[:n_logits].view_as(logits)
+        gates = logits.float().mul_(2 / LOGIT_CAP).sigmoid_()
+        return gates, (gates * (2 * LOGIT_CAP / math.log(2))).exp2_()
 
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
         gates, odds = self._gates_and_odds(logits)

@@ -1,7 +1,7 @@
 """Having a job's runs trained by its workers.
 
 The job alone asks for trials and tells their results, in an order that no worker can change. So the number of
-workers, and whatever befalls them, changes how long a job takes and nothing else.
+workers, and whatever befalls them, changes how long a job takes and not which runs it trains.
 """
 
 import threading

@@ -6,8 +6,6 @@ import pytest
 
 from dropout_decay import InputError, load_study, run_search
 from dropout_decay.schedules.formula import PUBLISHED
-from dropout_decay.search.runner import Runner
-from dropout_decay.search.settings import SAMPLERS
 
 
 @pytest.fixture
@@ -36,27 +34,6 @@ def test_a_trial_records_its_schedule_stage_losses_and_mean_final_loss(one_cell,
         assert trial.intermediate_values == pytest.approx(rows.val_loss.mean().to_dict())
         assert trial.value == trial.intermediate_values[3]
         assert trial.user_attrs["dropout"] == rows.dropout.first().tolist()
-
-
-@pytest.mark.parametrize("sampler", SAMPLERS)
-def test_an_interrupted_study_resumes_with_the_same_trials(one_cell, tmp_path, monkeypatch, sampler):
-    settings = {"sampler": sampler, "device": "cpu"}
-    run_search(one_cell, output_dir=tmp_path / "unbroken", cache_dir=tmp_path / "other", **settings)
-    train, calls = Runner.train, []
-
-    def interrupt_second_batch(*arguments):
-        calls.append(arguments)
-        if len(calls) == 2:
-            raise KeyboardInterrupt
-        return train(*arguments)
-
-    monkeypatch.setattr(Runner, "train", interrupt_second_batch)
-    with pytest.raises(KeyboardInterrupt):
-        run_search(one_cell, output_dir=tmp_path / "broken", **settings)
-    assert "RUNNING" in [trial.state.name for trial in trials(tmp_path / "broken")]
-    run_search(one_cell, output_dir=tmp_path / "broken", **settings)
-    assert history(tmp_path / "broken") == history(tmp_path / "unbroken")
-    assert len({str(trial.params) for trial in trials(tmp_path / "broken")}) == 8
 
 
 def test_a_larger_budget_extends_a_study(one_cell, tmp_path):

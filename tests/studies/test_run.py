@@ -6,6 +6,7 @@ import pytest
 from filelock import FileLock
 
 from dropout_decay import load_study, prepare, run
+from dropout_decay.model.kept import load_model
 from dropout_decay.search.tables import read_results
 from tests.support import strict_json
 
@@ -118,3 +119,15 @@ def test_a_folder_is_not_shared_with_another_job_engine_or_program(cli, tiny, tm
     (tmp_path / "results.csv").write_text("mine")
     assert "results.csv is not from a job" in cli(*flags, ".", status=2)
     assert (tmp_path / "results.csv").read_text() == "mine"
+
+
+def test_kept_weights_are_the_runs_own_and_an_edited_schedule_gets_new_ones(tiny, tmp_path):
+    settings = {"seeds": [1], "stage_steps": 3, "dropout_rates": [0.1], "output_dir": tmp_path, "device": "cpu"}
+    for n_files, (last_rate, n_trained) in enumerate([(0.1, 6), (0.0, 1)], 2):
+        report = run(tiny, schedules={"../mine": [0.3, 0.2, last_rate]}, keep_weights=True, **settings)
+        kept = [load_model(path) for path in tmp_path.glob("weights/*/*")]
+        assert (len(kept), report.stages_trained) == (n_files, n_trained)
+        assert {(of.dropout, of.val_loss) for of in report.runs} <= {
+            (of.run.schedule.dropout, of.losses.val) for of in kept
+        }
+    assert run(tiny, keep_weights=True, **settings).stages_trained == 0
