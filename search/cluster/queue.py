@@ -232,7 +232,8 @@ class Queue:
         )
         chosen = self._select(_RUNS, _RUNS.c.key).where(is_free, *is_wanted).order_by(_RUNS.c.position).limit(most)
         is_listed = self._select(_WORKERS, 1).where(_WORKERS.c.name == worker).exists()
-        is_chosen = _RUNS.c.key.in_(chosen.with_for_update(skip_locked=True).correlate(None))
+        # As a plain subquery, PostgreSQL may run this again for each row, and so pass the limit.
+        is_chosen = _RUNS.c.key.in_(sql.select(chosen.with_for_update(skip_locked=True).cte()))
         self._execute(self._update(_RUNS, is_free, is_listed, is_chosen).values(worker=worker))
         # Read apart, because the claim may have been repeated after its answer was lost.
         held = self._select(_RUNS, *_RUNS.c["key", "schedule", "seed"]).where(_IS_OPEN, _RUNS.c.worker == worker)

@@ -2,11 +2,13 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import submitit
@@ -25,10 +27,27 @@ _SECONDS_BETWEEN_LOOKS = 15
 _OWN_OPTIONS = ("time", "signal_delay_s", "array_parallelism")
 
 
+def _leave_whether_or_not_requeued() -> None:
+    """submitit's handler raises if Slurm has requeued the job already, which must not pass for a run's failure."""
+    warning = signal.Signals[f"SIG{submitit.JobEnvironment.USR_SIG}"]
+    requeue = signal.getsignal(warning)
+
+    def leave(number: int, frame: FrameType | None) -> None:
+        assert callable(requeue)
+        try:
+            requeue(number, frame)
+        except Exception as error:
+            raise SystemExit(f"submitit did not requeue this worker: {error}") from None
+
+    signal.signal(warning, leave)
+
+
 class _Task:
     def __call__(self, assignment: str) -> None:
+        _leave_whether_or_not_requeued()
         torch.set_num_threads(int(os.environ.get("SLURM_CPUS_ON_NODE", torch.get_num_threads())))
-        work(Assignment.model_validate_json(assignment))
+        with suppress(KeyboardInterrupt):  # from the job, when it ends
+            work(Assignment.model_validate_json(assignment))
 
     def checkpoint(self, assignment: str) -> DelayedSubmission:
         """With this, submitit requeues it at its time limit too. Its state is in the queue and the cache."""

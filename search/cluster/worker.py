@@ -111,9 +111,10 @@ class Worker:
                     counts = dict.fromkeys(keys, 0) | {keys[0]: uncounted}
                     self.queue.deliver(dict(zip(keys, losses.values(), strict=True)), counts)
                     self.n_trained, uncounted = self.n_trained + len(keys), 0
+        except DatabaseError:  # which says nothing about the runs, so another worker may take them
+            raise
         except Exception as error:
-            if not _is_from_outside(error):
-                self.queue.fail(self.name, f"{describe(error)} (on {self.name})")
+            self.queue.fail(self.name, f"{describe(error)} (on {self.name})")
             raise
 
     def _take(self, cell_key: str, n_stages: int) -> Claim:
@@ -140,11 +141,6 @@ class Worker:
                 idle_seconds, last_beat = (idle_seconds + pause if job.beat == last_beat else 0.0), job.beat
                 pause = min(1.2 * pause, _PAUSES[1])
         return Shift(self.queue.job, self.n_trained, job_is_finished=False)
-
-
-def _is_from_outside(error: Exception) -> bool:
-    """Pre-emption or a lost database says nothing about the run, which another worker may take."""
-    return isinstance(error, DatabaseError) or type(error).__module__.startswith("submitit")
 
 
 def work(assignment: Assignment, password: str | None = None) -> Shift:

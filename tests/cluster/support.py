@@ -54,7 +54,7 @@ class Command(subprocess.Popen):
         assert "Traceback" not in self.output()
         return self.output()
 
-    def when(self, folder, condition):
+    def when(self, folder, condition, seconds=180):
         """The folder's status, once it meets `condition`."""
 
         def look():
@@ -62,7 +62,7 @@ class Command(subprocess.Popen):
             with suppress(InputError):  # no folder yet
                 return (found := status(folder)) and condition(found) and found
 
-        return wait_until(look)
+        return wait_until(look, seconds)
 
     def __exit__(self, *details):
         self.kill()

@@ -38,7 +38,8 @@ def test_racing_workers_take_each_run_exactly_once(queue):
         with closing(Queue(queue.database, queue.job)) as own:
             own.beat(name, "cpu", 0)
             while own.next_request():
-                if keys := list(own.claim(name, "cell", 2, rng.randint(1, 5)).keys.values()):
+                if keys := list(own.claim(name, "cell", 2, most := rng.randint(1, 5)).keys.values()):
+                    assert len(keys) <= most
                     own.deliver(dict.fromkeys(keys, losses(1.0)), dict.fromkeys(keys, 2))
                     taken += keys
         return taken
