@@ -1,6 +1,6 @@
 """What a job spends on each trial apart from training: asking, queueing, recording and telling.
 
-Its workers here are threads of another process that answer at once, so the job itself is the only limit.
+Its workers here are threads of this process that answer at once, so the job itself is the only limit.
 
 python tests/benchmarks/coordination.py [--cells 8] [--trials 48]
 """
