@@ -110,7 +110,8 @@ class Search:
             limit = min(limit, math.prod(map(len, grid_of(self.ranges, self.settings.grid_points).values())))
         else:
             self.patiently(self._enqueue_starts)
-        done, n_trained, batch_seconds = len(self.trials()), 0, 0.0
+        done, batch_seconds = len(self.trials()), 0.0
+        self.expect(-min(done, most_trials or 0))
         spent = self.patiently(lambda: self.study.user_attrs.get("seconds", 0.0))
         while done < limit and (spent + batch_seconds < seconds or self.trials(TrialState.RUNNING)):
             began = time.monotonic()
@@ -121,9 +122,9 @@ class Search:
             self._train_and_tell(batch)
             self.patiently(lambda: draw_leaders(self.study))
             batch_seconds = time.monotonic() - began
-            done, n_trained, spent = done + len(batch), n_trained + len(batch), spent + batch_seconds
+            done, spent = done + len(batch), spent + batch_seconds
             self.note("seconds", spent)
-        self.expect(n_trained - most_trials if most_trials else 0)
+        self.expect(-max(0, (most_trials or 0) - done))
 
     def _enqueue_starts(self) -> None:
         """The formula itself, and then as corrected by neighbouring cells."""

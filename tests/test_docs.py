@@ -4,8 +4,10 @@ from pathlib import Path
 
 import pytest
 
+import dropout_decay
 from dropout_decay import load_study
 from dropout_decay.cli.arguments import parse_arguments
+from dropout_decay.cli.main import _COMMANDS
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -33,3 +35,9 @@ def test_each_link_leads_somewhere():
                 re.sub(r"[^\w -]", "", line).strip().lower() for line in re.findall(r"^#+ .*", linked, re.MULTILINE)
             ]
             assert not anchor or anchor.replace("-", " ") in headings, (page.name, target, anchor)
+
+
+def test_each_command_and_public_name_is_in_its_reference():
+    commands = re.findall(r"^\| `(\w+)", PAGES[ROOT / "docs/commands.md"], re.MULTILINE)
+    assert set(_COMMANDS) <= set(commands)
+    assert [name for name in dropout_decay.__all__ if f"`{name}" not in PAGES[ROOT / "docs/api.md"]] == []

@@ -50,7 +50,8 @@ _RUNS = sql.Table(
     _TABLES,
     sql.Column("job", sql.Text, primary_key=True),
     sql.Column("key", sql.Text, primary_key=True),
-    sql.Column("position", sql.BigInteger, nullable=False),
+    # Null for a run that the job asked for before it was resumed, and has not asked for since.
+    sql.Column("position", sql.BigInteger),
     sql.Column("cell", sql.Text, nullable=False),
     sql.Column("n_stages", sql.Integer, nullable=False),
     sql.Column("schedule", sql.Text, nullable=False),
@@ -62,6 +63,7 @@ _RUNS = sql.Table(
     sql.Column("error", sql.Text),
 )
 _IS_OPEN = _RUNS.c.losses.is_(None) & _RUNS.c.error.is_(None) & (_RUNS.c.interruptions <= MOST_RETRIES)
+_IS_ON_OFFER = _IS_OPEN & _RUNS.c.worker.is_(None) & _RUNS.c.position.is_not(None)
 
 
 class JobRow(NamedTuple):
@@ -161,6 +163,7 @@ class Queue:
         if any(job.name == self.job for job in self.jobs()):
             self.brief()
         self._delete(_RUNS, _RUNS.c.losses.is_(None), _RUNS.c.worker.is_(None) | _RUNS.c.error.is_not(None))
+        self._execute(self._update(_RUNS).values(position=None, interruptions=0))
         self._upsert(_JOBS, format_version=FORMAT_VERSION, brief=json.dumps(brief), beat=time.time(), is_finished=False)
         self.engine(unless_settled=engine)
 
@@ -180,8 +183,9 @@ class Queue:
             for at, (key, run) in enumerate(ordered, time.time_ns())
         ]
         for first in range(0, len(rows), _ROWS_PER_STATEMENT):
+            insert = self._insert(_RUNS).values(rows[first : first + _ROWS_PER_STATEMENT])
             self._execute(
-                self._insert(_RUNS).values(rows[first : first + _ROWS_PER_STATEMENT]).on_conflict_do_nothing()
+                insert.on_conflict_do_update(index_elements=["job", "key"], set_={"position": insert.excluded.position})
             )
 
     def endings(self) -> list[Ending]:
@@ -215,7 +219,7 @@ class Queue:
 
     def next_request(self) -> tuple[str, int] | None:
         """The cell and number of stages of the run that has waited longest."""
-        waiting = self._select(_RUNS, _RUNS.c.cell, _RUNS.c.n_stages).where(_IS_OPEN, _RUNS.c.worker.is_(None))
+        waiting = self._select(_RUNS, _RUNS.c.cell, _RUNS.c.n_stages).where(_IS_ON_OFFER)
         return next(((cell, n) for cell, n in self._execute(waiting.order_by(_RUNS.c.position).limit(1))), None)
 
     def fair_share(self, fewest_workers: int) -> int:
@@ -226,15 +230,12 @@ class Queue:
         return math.ceil(int(runs) / max(int(workers), fewest_workers, 1))
 
     def claim(self, worker: str, cell_key: str, n_stages: int, most: int) -> Claim:
-        is_free, is_wanted = (
-            _IS_OPEN & _RUNS.c.worker.is_(None),
-            (_RUNS.c.cell == cell_key, _RUNS.c.n_stages == n_stages),
-        )
-        chosen = self._select(_RUNS, _RUNS.c.key).where(is_free, *is_wanted).order_by(_RUNS.c.position).limit(most)
+        is_wanted = _RUNS.c.cell == cell_key, _RUNS.c.n_stages == n_stages
+        chosen = self._select(_RUNS, _RUNS.c.key).where(_IS_ON_OFFER, *is_wanted).order_by(_RUNS.c.position).limit(most)
         is_listed = self._select(_WORKERS, 1).where(_WORKERS.c.name == worker).exists()
         # As a plain subquery, PostgreSQL may run this again for each row, and so pass the limit.
         is_chosen = _RUNS.c.key.in_(sql.select(chosen.with_for_update(skip_locked=True).cte()))
-        self._execute(self._update(_RUNS, is_free, is_listed, is_chosen).values(worker=worker))
+        self._execute(self._update(_RUNS, _IS_ON_OFFER, is_listed, is_chosen).values(worker=worker))
         # Read apart, because the claim may have been repeated after its answer was lost.
         held = self._select(_RUNS, *_RUNS.c["key", "schedule", "seed"]).where(_IS_OPEN, _RUNS.c.worker == worker)
         rows = self._execute(held.where(*is_wanted))

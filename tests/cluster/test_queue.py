@@ -74,3 +74,14 @@ def test_a_job_of_a_later_format_is_refused(queue, monkeypatch):
     with closing(later), pytest.raises(InputError, match=r"later in .* has format version 2"):
         later.finish()
         later.brief()
+
+
+def test_a_resumed_job_offers_only_what_it_asks_for_again_and_forgives_its_own_deaths(queue):
+    queue.add("cell", 2, RUNS)
+    for _ in range(2 * MOST_RETRIES):
+        queue.beat("a", "cpu", 0)
+        assert "key0" in queue.claim("a", "cell", 2, 9).keys.values()
+        queue.open({}, None)
+        queue.dismiss(["a"])
+        assert queue.next_request() is None
+        queue.add("cell", 2, {"key0": RUNS["key0"]})

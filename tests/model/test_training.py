@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dropout_decay import InputError, Protocol
@@ -19,6 +19,8 @@ RUNS = [Run(Schedule(f"run{i}", (0.1 * i, 0.05 * i)), seed) for i, seed in enume
 
 
 def train(runs=RUNS, splits=None, protocol=SMALL, engine=FLOAT32, **options):
+    # Stacked even where the sizes are ragged, as on a GPU.
+    options = {"capacity": Capacity(stack_size=8, runs_in_memory=8, cores=1)} | options
     stacks = train_runs(protocol, splits or random_splits(protocol), runs, engine, **options)
     losses = {run: of_run for stack in stacks for run, of_run in stack.items()}
     return [losses[run] for run in runs]
@@ -125,3 +127,18 @@ def test_a_layout_holds_every_run_once_within_its_capacity(n_runs, stack_size, i
     assert max(sizes) <= stack_size
     assert layout.lanes * max(sizes) <= in_memory
     assert 1 <= layout.lanes * layout.threads_per_lane <= cores
+
+
+@given(
+    st.integers(1, 3),
+    st.integers(1, 12),
+    st.sampled_from([1, 3, 4, 8]),
+    st.sampled_from([4, 10, 16]),
+    st.integers(257, 300),
+)
+@settings(max_examples=25)
+def test_a_runs_bits_on_a_cpu_do_not_depend_on_its_stack_mates(heads, pairs, batch, block, vocab):
+    sizes = {"batch_size": batch, "block_size": block, "vocab_size": vocab, "stage_steps": 3}
+    protocol = SMALL.replace(model=f"1x{heads}x{2 * heads * pairs}", **sizes)
+    together, alone = (train(runs, protocol=protocol, capacity=None) for runs in (RUNS[:3], RUNS[1:2]))
+    assert together[1] == alone[0]
