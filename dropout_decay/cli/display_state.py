@@ -22,8 +22,9 @@ def _state(report: Status) -> str:
     if report.state == "running":
         left = f", about {timedelta(seconds=round(report.seconds_left))} left" if report.seconds_left else ""
         return f"A job is running: {report.share_done or 0:.0%} done{left}."
-    how = {"interrupted": "was interrupted", "failed": "failed", "stopped": "is not running"}[report.state]
-    return f"The last job {how}. The same command resumes it."
+    if report.state == "stopped":
+        return "No job is running. If the last one was cut short, the same command resumes it."
+    return f"The last job {'failed' if report.state == 'failed' else 'was interrupted'}. The same command resumes it."
 
 
 def status(report: Status) -> None:

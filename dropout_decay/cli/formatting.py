@@ -2,21 +2,20 @@
 
 import math
 from collections.abc import Iterable, Sequence
-
-# Wide enough that no figure is ever cut to fit; a narrow terminal wraps the lines instead.
-_UNLIMITED_WIDTH = 1000
+from itertools import zip_longest
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
+    """No figure is cut to fit: a narrow terminal wraps the lines. rich's own tables are slow on many rows."""
+    from rich.cells import cell_len
 
-    grid = Table(*headings, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for row in rows:
-        grid.add_row(*map(str, row))
-    Console(width=_UNLIMITED_WIDTH, markup=False, highlight=False, emoji=False).print(grid)
-    print()
+    lines = [list(headings), *([str(value) for value in row] for row in rows)]
+    widths = [max(map(cell_len, column)) for column in zip_longest(*lines, fillvalue="")]
+    heading, *body = (
+        "  ".join(text + " " * (width - cell_len(text)) for text, width in zip(line, widths, strict=False)).rstrip()
+        for line in lines
+    )
+    print("\n".join([heading, "─" * (sum(widths) + 2 * len(widths) - 2), *body]), end="\n\n")
 
 
 def number(value: float, form: str = ".4f") -> str:

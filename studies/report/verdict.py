@@ -88,10 +88,15 @@ def _claim_paragraphs(claims: Sequence[Claim]) -> Iterator[Paragraph]:
             opening = f"The joint winner was tested on {claim.subject}. Not a holdout: the search used this corpus."
         yield Paragraph(opening, [_point(of) for of in claim.comparisons])
     if claims:
+        # A user's function may return no separate loss for the claim.
+        is_reused = any(run.claim == run.final < math.inf for of in claims for run in of.candidate.runs.values())
+        text = (
+            "but the validation data is that on which rates were chosen" if is_reused else "or on that validation data"
+        )
         yield Paragraph(
             "A gain is the control's final validation loss less the schedule's, on paired seeds. Nothing was chosen "
-            "on those seeds, or on that half of the validation split. An interval covers seed noise on one corpus, "
-            "not other corpora, and is not corrected for the number of comparisons."
+            f"on those seeds, {text}. An interval covers seed noise on one corpus, not other corpora, and is not "
+            "corrected for the number of comparisons."
         )
 
 

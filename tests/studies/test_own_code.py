@@ -58,7 +58,8 @@ def test_a_calibration_finds_the_formula_planted_in_a_function(tmp_path):
     assert [of.novelty.corpus_is_new for of in report.cells] == [True, False, None]
     assert report.comparisons[0].verdict == "better"
     assert any('Return a "claim" loss' in note for note in report.notes)
-    assert "net &lt;90000&gt;" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "net &lt;90000&gt;" in page and "but the validation data is that on which rates were chosen" in page
     assert dd.fit(tmp_path / "results.csv", tmp_path / "again.json").fitted == report.fit.fitted
     assert pd.read_parquet(tmp_path / "results.parquet").sampled_tokens[:3].tolist() == [20_000, 40_000, 80_000]
     again = dd.holdout(tmp_path, cells=held_out, output_dir=tmp_path)
