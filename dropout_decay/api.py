@@ -143,6 +143,8 @@ def worker(
     """Train a job's runs until it ends. Each of `corpus` is this machine's copy of one of the job's corpora."""
     from dropout_decay.studies.joining import join
 
+    if "://" in str(output_dir):
+        output_dir, storage = None, str(output_dir)
     corpora = [[str(source) for source in _listed(sources)] for sources in _listed(corpus)]
     return join(Path(output_dir).expanduser() if output_dir else None, storage, job, corpora, **settings)
 

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Literal
 
 import psutil
+from pydantic import TypeAdapter
 
-from dropout_decay.schedules.files import check_format_version, write_text
+from dropout_decay.schedules.files import check_json_version, write_text
 
 FILE_NAME = "activity.json"
 FORMAT_VERSION = 1
@@ -33,7 +34,7 @@ def has_ended_here(name: str) -> bool:
     host, _, pid = name.rpartition(":")
     try:
         return host == socket.gethostname() and psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
-    except psutil.Error as error:
+    except (psutil.Error, ValueError) as error:
         return isinstance(error, psutil.NoSuchProcess)
 
 
@@ -58,14 +59,11 @@ class Activity:
 
 def read_activity(folder: Path) -> Activity | None:
     """None if the folder has no such record, or a damaged one: the next job writes it anew."""
-    path = folder / FILE_NAME
+    check_json_version(path := folder / FILE_NAME, FORMAT_VERSION)
     try:
-        content = json.loads(path.read_bytes())
-        version = content.pop("format_version")
-    except (OSError, ValueError, KeyError):
+        found = TypeAdapter(Activity).validate_json(path.read_bytes())
+    except (OSError, ValueError):
         return None
-    check_format_version(path, version, FORMAT_VERSION)
-    found = Activity(**content | {"workers": [WorkerStatus(**worker) for worker in content["workers"]]})
     is_gone = has_ended_here(found.process) or time.time() - found.written_at > _SILENT_SECONDS
     return (
         replace(found, state="stopped", seconds_left=None, workers=[])

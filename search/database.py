@@ -1,6 +1,5 @@
 """The address of a database, and outlasting its absence."""
 
-import os
 import sqlite3
 import threading
 import time
@@ -12,7 +11,7 @@ from typing import Any, Self, TypeVar
 
 from sqlalchemy import URL, exc, make_url
 
-from dropout_decay.schedules.errors import InputError, without_passwords
+from dropout_decay.schedules.errors import InputError
 from dropout_decay.search.progress import Progress
 
 Outcome = TypeVar("Outcome")
@@ -53,8 +52,8 @@ class Database:
             raise InputError(
                 f"--storage takes PostgreSQL, as {_EXAMPLE}. Leave it out for SQLite in the output folder."
             )
-        if text.partition("://")[2].partition(":")[2].count("@") > 1:
-            raise InputError("--storage has an @ in its password. Write it as %40, or put the password in PGPASSWORD.")
+        if text.partition("://")[2].partition(":")[2].count("@") > 1 or "@" in text.partition("?")[2]:
+            raise InputError("--storage has @ or ? in its password. Write %40 and %3F for them, or use PGPASSWORD.")
         if "sslpassword" in url.query:
             raise InputError("--storage would store sslpassword in the clear. Put it in ~/.pg_service.conf instead.")
         if not find_spec("psycopg"):
@@ -78,11 +77,6 @@ class Database:
         secret = {"password": self.password} if self.password else {}
         return {"connect_args": _POSTGRES_TIMEOUTS | secret, "pool_pre_ping": True}
 
-    @property
-    def environment(self) -> dict[str, str]:
-        """For a child process, whose command line others can read."""
-        return dict(os.environ) | ({"PGPASSWORD": self.password} if self.password else {})
-
     def __str__(self) -> str:
         return self.address if self.is_server else str(make_url(self.address).database)
 
@@ -96,7 +90,7 @@ class Database:
             except Exception as error:
                 if (fault := _database_fault(error)) is None:
                     raise
-                reason = without_passwords(str(fault.orig or fault)).strip().splitlines()[0]
+                reason = str(fault.orig or fault).strip().splitlines()[0]
                 if not self._may_pass(fault) or waited >= seconds or self.stop_waiting.is_set():
                     raise DatabaseError(f"Cannot use {self} ({reason}). {self._cure(fault)}") from None
             if not waited:
@@ -126,7 +120,7 @@ def _sqlite_code(fault: exc.DBAPIError) -> int:
 
 
 def _database_fault(error: BaseException | None) -> exc.DBAPIError | None:
-    """Optuna raises errors of its own from the driver's."""
+    """Optuna raises errors of its own from the driver's, or while it handles them."""
     while error is not None and not isinstance(error, exc.DBAPIError):
-        error = error.__cause__
+        error = error.__cause__ or error.__context__
     return error

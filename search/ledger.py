@@ -59,6 +59,8 @@ class Ledger:
             raise InputError(f"{folder} is not an output folder: it has no {FILE_NAME}. Check the path.")
         with self._transaction() as database:
             (version,) = database.execute("PRAGMA user_version").fetchone()
+            if version == 0 and not create:
+                raise InputError(f"The job in {folder} has only just begun. Try again.")
             if version == 0:
                 database.executescript(_SCHEMA)
             else:

@@ -22,7 +22,7 @@ from dropout_decay.schedules.schedule import Schedule, Stage
 from dropout_decay.search.activity import WorkerStatus, process_name
 from dropout_decay.search.cell import Cell
 from dropout_decay.search.progress import Progress
-from dropout_decay.search.trainer import Finished, Trainer
+from dropout_decay.search.trainer import Finished, Trainer, namesakes
 
 Train = Callable[[Schedule, int], Any]
 
@@ -41,6 +41,15 @@ class _Facts(Record):
         if len(self.stage_tokens) != len(self.unique_tokens):
             raise ValueError(f"give one stage_tokens, or one for each of the {len(self.unique_tokens)} stages.")
         return self
+
+
+def _documents(text: object) -> Iterator[str]:
+    for document in (
+        () if text is None else text if isinstance(text, Iterable) and not isinstance(text, str) else [text]
+    ):
+        if not isinstance(document, str):
+            raise InputError(f"text is the corpus as a string, or its documents as strings, not {document!r:.80}.")
+        yield document
 
 
 class OwnCell(Cell):
@@ -74,7 +83,7 @@ class OwnCell(Cell):
             raise InputError(f"unique_tokens is a list, with each stage's prefix, not {unique_tokens!r}.")
         prefixes = tuple(unique_tokens)
         self.train = train
-        self._passages = hash_passages([text] if isinstance(text, str) else () if text is None else text)
+        self._passages = hash_passages(_documents(text))
         self._facts = _Facts(
             model=model,
             corpus=corpus,
@@ -150,11 +159,9 @@ class OwnTrainer(Trainer):
 
     def train(self, cell: Cell, runs: Sequence[Run], n_stages: int, keep: Mapping[Run, Path]) -> Iterator[Finished]:
         assert isinstance(cell, OwnCell)
-        alike: dict[str, list[Run]] = {}
-        for run in runs:
-            alike.setdefault(content_hash([run.schedule.definition(), run.seed]), []).append(run)
-        self.progress.expect(len(alike) * cell.run_work)
-        for namesakes in alike.values():
-            losses = _as_losses(cell.train(namesakes[0].schedule, namesakes[0].seed), n_stages)
+        groups = namesakes(runs)
+        self.progress.expect(len(groups) * cell.run_work)
+        for group in groups:
+            losses = _as_losses(cell.train(group[0].schedule, group[0].seed), n_stages)
             self.progress.advance(cell.run_work)
-            yield Finished(dict.fromkeys(namesakes, losses), n_stages)
+            yield Finished(dict.fromkeys(group, losses), n_stages)

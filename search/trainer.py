@@ -1,7 +1,10 @@
 """What turns runs into losses: this process, a job's workers, or a user's function."""
 
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -19,6 +22,14 @@ class Finished(NamedTuple):
     """Since the last of these."""
 
 
+def namesakes(runs: Iterable[Run]) -> list[list[Run]]:
+    """Grouped so that each group is one run under several names."""
+    groups = defaultdict(list)
+    for run in runs:
+        groups[replace(run.schedule, name=""), run.seed].append(run)
+    return list(groups.values())
+
+
 class Trainer(ABC):
     works_side_by_side = False
 
@@ -32,6 +43,10 @@ class Trainer(ABC):
     @abstractmethod
     def workers(self) -> list[WorkerStatus]:
         """The processes that train."""
+
+    def clock(self) -> float:
+        """Seconds, for budgets of time."""
+        return time.monotonic()
 
     def for_each(self, work: Callable[[Item], Outcome], items: Sequence[Item]) -> list[Outcome]:
         """For pieces of work that are independent: while one waits for its runs, another may ask for more."""

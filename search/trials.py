@@ -1,7 +1,6 @@
 """One Optuna study, driven by ask and tell so that a batch of trials trains together."""
 
 import math
-import time
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain
@@ -15,6 +14,7 @@ from dropout_decay.model.run import Losses
 from dropout_decay.schedules.errors import InputError
 from dropout_decay.schedules.schedule import Schedule
 from dropout_decay.search.annotations import describe_study, describe_trial, draw_leaders
+from dropout_decay.search.budget import Budget
 from dropout_decay.search.cell import Cell
 from dropout_decay.search.ledger import Role
 from dropout_decay.search.runner import Runner
@@ -110,20 +110,19 @@ class Search:
             limit = min(limit, math.prod(map(len, grid_of(self.ranges, self.settings.grid_points).values())))
         else:
             self.patiently(self._enqueue_starts)
-        done, batch_seconds = len(self.trials()), 0.0
+        done, clock = len(self.trials()), self.runner.trainer.clock
         self.expect(-min(done, most_trials or 0))
-        spent = self.patiently(lambda: self.study.user_attrs.get("seconds", 0.0))
-        while done < limit and (spent + batch_seconds < seconds or self.trials(TrialState.RUNNING)):
-            began = time.monotonic()
-            # Batches end at fixed trial numbers, so that a resumed study asks what an unbroken one would.
-            size = int(min(self.settings.batch - done % self.settings.batch, limit - done))
-            batch = self.patiently(partial(self._ask, size))
-            self.expect(0 if most_trials else len(batch))
+        budget = Budget(
+            self.runner.ledger, self.name, self.patiently(lambda: self.study.user_attrs.get("seconds", 0.0))
+        )
+        is_begun = bool(self.trials(TrialState.RUNNING))
+        while size := budget.next_batch(done, self.settings.batch, limit, seconds, is_begun=is_begun):
+            began, batch = clock(), self.patiently(partial(self._ask, size))
+            self.expect(0 if most_trials else size)
             self._train_and_tell(batch)
             self.patiently(lambda: draw_leaders(self.study))
-            batch_seconds = time.monotonic() - began
-            done, spent = done + len(batch), spent + batch_seconds
-            self.note("seconds", spent)
+            done, is_begun = done + size, False
+            budget.charge(done, clock() - began)
         self.expect(-max(0, (most_trials or 0) - done))
 
     def _enqueue_starts(self) -> None:
@@ -179,8 +178,11 @@ class Search:
             if stage not in stored.intermediate_values:
                 trial.report(loss, stage)
         is_whole = len(by_stage) == len(self.stages)
-        # A trial that has reported a later stage was let through this one.
-        if not is_whole and ((stored.last_step or 0) > len(by_stage) or not trial.should_prune()):
+        # The verdict is stored: after an interruption, batch-mates that have finished since could change it.
+        if not is_whole and stored.user_attrs.get("stages_passed", 0) >= len(by_stage):
+            return True
+        if not is_whole and not trial.should_prune():
+            trial.set_user_attr("stages_passed", len(by_stage))
             return True
         describe_trial(trial, self.schedule(trial, self.cells[0]), self.stages, runs[: len(self.settings.seeds)])
         # A diverged run is infinite, not NaN: a failed trial would be proposed again.

@@ -16,7 +16,7 @@ from dropout_decay.model.protocol import Protocol
 from dropout_decay.schedules import frozen
 from dropout_decay.schedules.errors import InputError, describe, without_passwords
 from dropout_decay.schedules.files import check_json_version, remove_scratch_files, write_text
-from dropout_decay.search import ledger
+from dropout_decay.search import activity, ledger
 from dropout_decay.search.activity import Activity, reporting_activity
 from dropout_decay.search.cell import Cell, GptCell
 from dropout_decay.search.database import Database
@@ -24,6 +24,7 @@ from dropout_decay.search.own_cell import OwnTrainer
 from dropout_decay.search.progress import Progress
 from dropout_decay.search.results import write_tables
 from dropout_decay.search.runner import Runner
+from dropout_decay.search.trainer import Trainer
 from dropout_decay.search.versions import versions
 from dropout_decay.studies import strict_json
 from dropout_decay.studies.placement import Placement
@@ -45,6 +46,7 @@ _OUR_FILES = (
     "queue.db",
 )
 _JSON_VERSIONS = {
+    activity.FILE_NAME: activity.FORMAT_VERSION,
     "formula.json": frozen.FORMAT_VERSION,
     "holdout.json": strict_json.FORMAT_VERSION,
     "search.json": strict_json.FORMAT_VERSION,
@@ -153,15 +155,16 @@ def open_job(
         if search is not None:
             _keep_to(runs, "search", search)
         progress, server = Progress(), Database.of_server(placement.storage) if placement.storage else None
+        trainer: Trainer | None = None
+
+        def look() -> Activity:
+            return Activity("running", progress.share_done, progress.seconds_left, trainer.workers() if trainer else [])
+
+        cleanup.enter_context(reporting_activity(folder, look))
         cleanup.enter_context(_leaving_results(runs))
         trainer = cleanup.enter_context(open_trainer(runs, placement, cells, progress, server))
         name = job_name(runs) if placement.has_workers else None
         runs.revise("job", "home", {"job": name, "address": server and server.address, "host": socket.gethostname()})
-
-        def look() -> Activity:
-            return Activity("running", progress.share_done, progress.seconds_left, trainer.workers())
-
-        cleanup.enter_context(reporting_activity(folder, look))
         runner = Runner(runs, trainer, progress, keeps_weights=placement.keep_weights)
         for cell in cells:
             runner.register(cell)

@@ -2,8 +2,8 @@
 
 import socket
 import time
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,20 @@ _SECONDS_FOR_A_JOB_TO_BEGIN = 60
 _SECONDS_TO_CONNECT = 20
 
 
+def _seconds_of_waiting(place: object) -> Iterator[None]:
+    """Workers are often started together with their job, and are ready first."""
+    yield
+    Progress.notify(f"Waiting up to {_SECONDS_FOR_A_JOB_TO_BEGIN} s for a job in {place}.")
+    for _ in range(_SECONDS_FOR_A_JOB_TO_BEGIN):
+        time.sleep(1)
+        yield
+
+
 def _job_of_folder(folder: Path, storage: str | None) -> tuple[Database, str]:
+    for _ in _seconds_of_waiting(folder):
+        with suppress(InputError):
+            if Ledger(folder).fact("job", "home"):
+                break
     home = Ledger(folder).fact("job", "home") or {}
     if not home.get("job"):
         raise InputError(f"The job in {folder} takes no workers. Run its command again with --workers N.")
@@ -35,7 +48,7 @@ def _job_of_folder(folder: Path, storage: str | None) -> tuple[Database, str]:
 
 def _await_job(queue: Queue, wanted: str | None) -> str | None:
     """The job to work for, or None if those that match have finished."""
-    for second in range(_SECONDS_FOR_A_JOB_TO_BEGIN):
+    for _ in _seconds_of_waiting(queue.database):
         jobs = queue.jobs()
         matching = [job for job in jobs if wanted in (None, job.name)]
         running = [job.name for job in matching if not job.is_finished and time.time() - job.beat < PATIENCE_SECONDS]
@@ -43,9 +56,6 @@ def _await_job(queue: Queue, wanted: str | None) -> str | None:
             raise InputError(f"{queue.database} has several jobs. Choose with --job: {', '.join(running)}.")
         if running or (wanted and matching):
             return next(iter(running), wanted)
-        if not second:
-            Progress.notify(f"Waiting up to {_SECONDS_FOR_A_JOB_TO_BEGIN} s for a job in {queue.database}.")
-        time.sleep(1)
     if any(job.is_finished for job in matching):
         return None
     hint = suggestion(wanted, [job.name for job in jobs]) if wanted and jobs else "Start one with the same --storage."

@@ -17,7 +17,7 @@ from dropout_decay.schedules.files import content_hash
 from dropout_decay.search.cell import Cell, GptCell
 from dropout_decay.search.cluster import queue as queues
 from dropout_decay.search.cluster.brief import Brief, CellBrief
-from dropout_decay.search.cluster.crew import Crew, LocalCrew
+from dropout_decay.search.cluster.crew import Crew, LocalCrew, worker_environment
 from dropout_decay.search.cluster.roll_call import RollCall
 from dropout_decay.search.cluster.shared_trainer import SharedTrainer
 from dropout_decay.search.cluster.worker import Assignment
@@ -68,20 +68,48 @@ def _local_engine(ledger: Ledger, placement: Placement) -> Engine:
     return engine
 
 
+def _engine_elsewhere(ledger: Ledger, placement: Placement) -> Engine | None:
+    """The folder's, if it has one yet."""
+    if (stored := ledger.fact("job", "engine")) is None:
+        return None
+    engine = Engine(**stored)
+    if placement.device not in ("auto", engine.kind) or placement.precision not in ("auto", engine.precision):
+        raise InputError(
+            f"{ledger.path.parent} holds runs from {engine}, which cannot be paired with runs from another kind of "
+            "device or precision. Choose another --output-dir."
+        )
+    return engine
+
+
+def _open_queue(queue: queues.Queue, ledger: Ledger, brief: Brief, engine: Engine | None) -> None:
+    queue.job = job_name(ledger)
+    queue.open(brief.model_dump(mode="json"), engine.model_dump() if engine else None)
+    if (settled := queue.engine()) is None:
+        return
+    offered = Engine(**settled)
+    is_asked_for = brief.device in ("auto", offered.kind) and brief.precision in ("auto", offered.precision)
+    if not is_asked_for or (engine and engine.rounding != offered.rounding):
+        # A worker chose it for an earlier command, which kept no run. Such workers must not deliver to this one.
+        queue.finish()
+        ledger.revise("job", "id", uuid.uuid4().hex)
+        _open_queue(queue, ledger, brief, engine)
+
+
 def _crew(ledger: Ledger, placement: Placement, queue: queues.Queue) -> Crew:
     database, folder, n_workers = queue.database, ledger.path.parent, placement.n_workers
     assignment = Assignment(address=database.address, job=queue.job, device=placement.device)
+    environment = worker_environment(database.password)
     if placement.slurm is not None:
         from dropout_decay.search.cluster.slurm import SlurmCrew
 
-        return SlurmCrew(assignment, n_workers, placement.slurm, database.password, folder)
+        return SlurmCrew(assignment, n_workers, placement.slurm, environment, folder)
     devices = placement.devices
     if placement.trains_here and placement.device in ("auto", "cuda"):
         kind = _local_engine(ledger, placement).kind
         devices = [device for device in present_devices() if device.startswith(kind)]
     threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // max(1, n_workers)))}
     assignments = [assignment.replace(device=device) for device in islice(cycle(devices), n_workers)]
-    return LocalCrew(assignments, database.environment | threads, folder)
+    return LocalCrew(assignments, environment | threads, folder)
 
 
 @contextmanager
@@ -96,8 +124,8 @@ def open_trainer(
         cache = StageCache(placement.cache_dir, placement.cache_gib)
         yield GptTrainer(_local_engine(ledger, placement), cache, progress, ledger)
         return
-    folder, name = ledger.path.parent, job_name(ledger)
-    engine = _local_engine(ledger, placement).model_dump() if placement.trains_here else ledger.fact("job", "engine")
+    folder = ledger.path.parent
+    engine = _local_engine(ledger, placement) if placement.trains_here else _engine_elsewhere(ledger, placement)
     brief = Brief(
         cells={cell.key: CellBrief.of(cell) for cell in gpt_cells},
         engine_version=ENGINE_VERSION,
@@ -108,9 +136,9 @@ def open_trainer(
         heartbeat_seconds=placement.heartbeat_seconds,
         n_workers=placement.n_workers,
     )
-    with closing(queues.Queue(server or Database.of_file(folder / queues.FILE_NAME), name)) as queue:
-        queue.open(brief.model_dump(mode="json"), engine)
-        where = ["--storage", server.address, "--job", name] if server else [str(folder)]
+    with closing(queues.Queue(server or Database.of_file(folder / queues.FILE_NAME))) as queue:
+        _open_queue(queue, ledger, brief, engine)
+        where = ["--storage", server.address, "--job", queue.job] if server else [str(folder)]
         progress.notify(f"More workers can join with: {shlex.join(['dropout-decay', 'worker', *where])}")
         roll_call = RollCall(queue, _crew(ledger, placement, queue), ledger, progress, placement.heartbeat_seconds)
         with (trainer := SharedTrainer(roll_call)).watching():

@@ -160,7 +160,7 @@ def _build_parser() -> tuple[Parser, dict[str, Parser]]:
     inspecting.add_arguments(command("inspect", "look inside one or two kept models"))
 
     worker = command("worker", "train a job's runs until it ends")
-    worker.add_argument("output_dir", nargs="?", metavar="DIR", help="the job's folder, if this machine sees it")
+    worker.add_argument("output_dir", nargs="?", metavar="DIR", help="the job's folder, or its storage's URL")
     worker.add_argument("--storage", metavar="URL", help=_STORAGE)
     worker.add_argument("--job", metavar="NAME", help="needed only if the database has several running")
     copy_help = "this machine's copy of a corpus, if it is not at the job's path; repeat the flag for each"

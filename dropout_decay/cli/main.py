@@ -9,7 +9,7 @@ from typing import Any
 from dropout_decay import api
 from dropout_decay.cli import display, display_estimate, display_fit, display_state, inspecting
 from dropout_decay.cli.arguments import parse_arguments
-from dropout_decay.schedules.errors import InputError, describe
+from dropout_decay.schedules.errors import InputError
 from dropout_decay.search.signals import Terminated, leaving_on_sigterm
 from dropout_decay.studies.overrides import resolve
 from dropout_decay.studies.plugins import load_plugins
@@ -63,14 +63,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = flags.pop("command")
         with leaving_on_sigterm():
             return _execute(command, flags)
-    except InputError as error:
-        print(f"dropout-decay: error: {describe(error)}", file=sys.stderr)
+    except InputError as mistake:
+        print(f"dropout-decay: error: {mistake}", file=sys.stderr)
         return 2
     except BrokenPipeError:
         # The reader has had enough, as `head` does. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except KeyboardInterrupt as interruption:
+    except (KeyboardInterrupt, RuntimeError) as error:
+        # Python 3.11 wraps an interruption that lands while an import defines a class.
+        if not isinstance(interruption := error.__cause__ or error, KeyboardInterrupt):
+            raise
         if command == "dashboard":
             return 0
         print("dropout-decay: interrupted. Finished stages are kept; the same command resumes.", file=sys.stderr)

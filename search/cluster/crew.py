@@ -1,5 +1,6 @@
 """The workers that a job starts itself."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -14,6 +15,11 @@ from dropout_decay.search.cluster.worker import Assignment
 
 LOG_FOLDER = "logs"
 _SECONDS_TO_LEAVE = 10
+
+
+def worker_environment(password: str | None) -> dict[str, str]:
+    """A worker imports what the job does. A command line or a script, which others can read, has no password."""
+    return {"PYTHONPATH": os.pathsep.join(sys.path)} | ({"PGPASSWORD": password} if password else {})
 
 
 class Crew(ABC):
@@ -46,12 +52,12 @@ class LocalCrew(Crew):
         with self._log(index).open("ab") as log:
             # A session of its own keeps the terminal's Ctrl-C from it: the job passes that on.
             self._processes[index] = process = subprocess.Popen(
-                [sys.executable, "-m", __package__],
+                [sys.executable, "-P", "-m", __package__],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
                 bufsize=0,
-                env=self.environment,
+                env={**os.environ, **self.environment},
                 start_new_session=True,
             )
         assert process.stdin
@@ -70,11 +76,13 @@ class LocalCrew(Crew):
             self._processes.pop(index).communicate()
             if status > 0:
                 died[process_name(process.pid)] = f"exited with status {status}; see {self._log(index)}"
-            elif status < 0:
+                continue
+            if status < 0:
                 died[process_name(process.pid)] = f"was killed by {signal.Signals(-status).name}"
-                if self._restarts_left:
-                    self._restarts_left -= 1
-                    self._spawn(index)
+            # One that left in order was asked to by a signal, or gave up on a job that was suspended.
+            if self._restarts_left:
+                self._restarts_left -= 1
+                self._spawn(index)
         return died
 
     def is_spent(self) -> bool:

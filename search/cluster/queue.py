@@ -7,7 +7,8 @@ are no trials. Each step here is one statement that is safe to repeat, so a proc
 import json
 import math
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import wait
 from typing import Any, NamedTuple
 
 import sqlalchemy as sql
@@ -16,7 +17,8 @@ from sqlalchemy.dialects import postgresql, sqlite
 from dropout_decay.model.run import Losses, Run
 from dropout_decay.schedules.files import check_format_version, content_hash
 from dropout_decay.schedules.schedule import Schedule
-from dropout_decay.search.database import PATIENCE_SECONDS, Database
+from dropout_decay.search.cluster.background import SECONDS_TO_LEAVE, Outcome, in_background
+from dropout_decay.search.database import PATIENCE_SECONDS, Database, DatabaseError
 
 FILE_NAME = "queue.db"
 FORMAT_VERSION = 1
@@ -123,7 +125,15 @@ class Queue:
                 result = connection.execute(statement)
                 return list(result) if result.returns_rows else []
 
-        return self.database.patiently(attempt, self.patience)
+        return self._patiently(attempt)
+
+    def _patiently(self, action: Callable[[], Outcome]) -> Outcome:
+        """Off the calling thread, where Ctrl-C could leave the one connection in mid-statement."""
+        pending = in_background(lambda: self.database.patiently(action, self.patience))
+        while not wait([pending], SECONDS_TO_LEAVE).done:
+            if self.database.stop_waiting.is_set():
+                raise DatabaseError(f"{self.database} does not answer.")
+        return pending.result()
 
     def _select(self, table: sql.Table, *columns: Any) -> sql.Select[Any]:
         return sql.select(*columns).select_from(table).where(table.c.job == self.job)
@@ -139,7 +149,7 @@ class Queue:
         self._execute(insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=values))
 
     def jobs(self) -> list[JobRow]:
-        if not self.database.patiently(lambda: sql.inspect(self._engine).has_table(_JOBS.name), self.patience):
+        if not self._patiently(lambda: sql.inspect(self._engine).has_table(_JOBS.name)):
             return []
         return [JobRow(*row) for row in self._execute(sql.select(_JOBS.c.job, _JOBS.c.beat, _JOBS.c.is_finished))]
 
@@ -159,7 +169,7 @@ class Queue:
 
     def open(self, brief: Mapping[str, object], engine: Mapping[str, object] | None) -> None:
         """Runs that ended or are in training meanwhile are kept. The job asks again for the others."""
-        self.database.patiently(lambda: _TABLES.create_all(self._engine), self.patience)
+        self._patiently(lambda: _TABLES.create_all(self._engine))
         if any(job.name == self.job for job in self.jobs()):
             self.brief()
         self._delete(_RUNS, _RUNS.c.losses.is_(None), _RUNS.c.worker.is_(None) | _RUNS.c.error.is_not(None))
@@ -167,8 +177,8 @@ class Queue:
         self._upsert(_JOBS, format_version=FORMAT_VERSION, brief=json.dumps(brief), beat=time.time(), is_finished=False)
         self.engine(unless_settled=engine)
 
-    def beat_for_job(self) -> None:
-        self._execute(self._update(_JOBS).values(beat=time.time()))
+    def beat_for_job(self, *, is_leaving: bool = False) -> None:
+        self._execute(self._update(_JOBS).values(beat=0 if is_leaving else time.time()))
 
     def finish(self) -> None:
         self._execute(self._update(_JOBS).values(is_finished=True))

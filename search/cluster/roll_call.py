@@ -26,7 +26,6 @@ class RollCall:
         self.present: list[WorkerStatus] = []
         self._seen = {row.name: _Seen(row.beat, row.work_done) for row in queue.workers()}
         self._last_cause = ""
-        self._is_first = True
 
     def _absence(self, row: WorkerRow, died: dict[str, str]) -> str | None:
         """None for a worker that is present, and empty for one that left in order."""

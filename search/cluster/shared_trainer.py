@@ -6,10 +6,10 @@ workers, and whatever befalls them, changes how long a job takes and not which r
 
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from concurrent.futures import FIRST_EXCEPTION, wait
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 
@@ -17,9 +17,12 @@ from dropout_decay.model.run import Run
 from dropout_decay.schedules.errors import InputError
 from dropout_decay.search.activity import WorkerStatus
 from dropout_decay.search.cell import Cell
+from dropout_decay.search.cluster.background import SECONDS_TO_LEAVE, in_background
 from dropout_decay.search.cluster.queue import MOST_RETRIES, Ending, run_key
 from dropout_decay.search.cluster.roll_call import RollCall
-from dropout_decay.search.trainer import Finished, Item, Outcome, Trainer
+from dropout_decay.search.cluster.worker import JOINING
+from dropout_decay.search.database import DatabaseError
+from dropout_decay.search.trainer import Finished, Item, Outcome, Trainer, namesakes
 
 _SECONDS_BETWEEN_LOOKS = 0.05
 Inbox = SimpleQueue[list[Ending] | BaseException]
@@ -32,54 +35,67 @@ class SharedTrainer(Trainer):
 
     def __init__(self, roll_call: RollCall) -> None:
         self.roll_call, self.queue, self.progress = roll_call, roll_call.queue, roll_call.progress
-        self._inboxes: dict[str, Inbox] = {}
+        # Each request's inbox, with the keys that are still to be delivered to it.
+        self._requests: dict[Inbox, set[str]] = {}
         self._turn, self._is_closing = threading.Lock(), threading.Event()
         self._fault: BaseException | None = None
+        self._seconds_unmanned = 0.0
 
     def workers(self) -> list[WorkerStatus]:
         return self.roll_call.present
 
+    def clock(self) -> float:
+        """It stands still while there is no worker, as when they wait in Slurm's queue."""
+        return time.monotonic() - self._seconds_unmanned
+
     @contextmanager
     def watching(self) -> Iterator[None]:
         self._turn.acquire()
-        (watcher := threading.Thread(target=self._watch, daemon=True)).start()
+        watcher = in_background(self._watch)
         try:
             yield
+            self._is_closing.set()
+            watcher.result()
             self.queue.finish()
         finally:
             self._is_closing.set()
             self.queue.database.stop_waiting.set()
-            watcher.join()
-            self.roll_call.crew.stop()
+            try:
+                wait([watcher])
+            finally:
+                self.roll_call.crew.stop()
+            with suppress(DatabaseError):
+                self.queue.beat_for_job(is_leaving=True)
 
     def _watch(self) -> None:
-        next_call, has_crew = 0.0, False
+        next_call, has_crew, last_look = 0.0, False, time.monotonic()
         try:
             while not self._is_closing.wait(_SECONDS_BETWEEN_LOOKS):
-                if self._inboxes:
+                if is_waiting := bool(self._requests):
                     self._deliver()
-                if self._inboxes and not has_crew:  # a job with nothing to train starts nobody
+                if is_waiting and not has_crew:  # a job with nothing to train starts nobody
                     self.roll_call.crew.start()
                     has_crew = True
                 if time.monotonic() > next_call:
-                    self.roll_call.take(needs_workers=has_crew and bool(self._inboxes))
+                    self.roll_call.take(needs_workers=is_waiting)
                     next_call = time.monotonic() + self.roll_call.interval
+                elapsed, last_look = time.monotonic() - last_look, time.monotonic()
+                self._seconds_unmanned += elapsed * all(worker.device == JOINING for worker in self.workers())
         except Exception as error:
             self._abort(error)
 
     def _deliver(self) -> None:
-        # Listed first: a run that is asked for again after this must not be given the ending that it had before.
-        awaited, by_inbox = set(self._inboxes), defaultdict(list)
-        for ending in self.queue.endings():
-            if ending.key in awaited:
-                by_inbox[self._inboxes.pop(ending.key)].append(ending)
-        for inbox, endings in by_inbox.items():
-            inbox.put(endings)
+        # Listed first: a request that comes later must not be given an ending that is about to be forgotten.
+        requests, endings = list(self._requests.items()), self.queue.endings()
+        for inbox, awaited in requests:
+            if ended := [ending for ending in endings if ending.key in awaited]:
+                awaited.difference_update(ending.key for ending in ended)
+                inbox.put(ended)
 
     def _abort(self, fault: BaseException) -> None:
         self._fault = self._fault or fault
         self.queue.database.stop_waiting.set()
-        for inbox in list(self._inboxes.values()):
+        for inbox in list(self._requests):
             inbox.put(self._fault)
 
     @contextmanager
@@ -88,7 +104,7 @@ class SharedTrainer(Trainer):
         try:
             yield
         finally:
-            self._turn.acquire()
+            self._turn.acquire(timeout=SECONDS_TO_LEAVE if self._fault else -1)
 
     def for_each(self, work: Callable[[Item], Outcome], items: Sequence[Item]) -> list[Outcome]:
         def in_turn(item: Item) -> Outcome:
@@ -99,23 +115,23 @@ class SharedTrainer(Trainer):
 
         if len(items) < 2:
             return super().for_each(work, items)
-        with self._off_turn(), ThreadPoolExecutor(len(items)) as pool:
+        futures = [in_background(partial(in_turn, item)) for item in items]
+        with self._off_turn():
             try:
-                futures = [pool.submit(in_turn, item) for item in items]
                 for future in wait(futures, return_when=FIRST_EXCEPTION).done:
                     future.result()
             except BaseException as error:
                 self._abort(error)
+                wait(futures, SECONDS_TO_LEAVE)
                 raise
         return [future.result() for future in futures]
 
     def train(self, cell: Cell, runs: Sequence[Run], n_stages: int, keep: Mapping[Run, Path]) -> Iterator[Finished]:
-        alike, inbox, stage_work = defaultdict(list), Inbox(), cell.run_work / len(cell.stages)
-        for run in runs:
-            alike[run_key(cell.key, run, n_stages)].append(run)
+        alike = {run_key(cell.key, group[0], n_stages): group for group in namesakes(runs)}
+        inbox, stage_work = Inbox(), cell.run_work / len(cell.stages)
         self.progress.expect(len(alike) * n_stages * stage_work)
         self.queue.add(cell.key, n_stages, {key: run for key, (run, *_) in alike.items()})
-        self._inboxes.update(dict.fromkeys(alike, inbox))
+        self._requests[inbox] = set(alike)
         while alike:
             with self._off_turn():
                 endings = self._fault or inbox.get()
@@ -130,4 +146,6 @@ class SharedTrainer(Trainer):
                 run = alike[key][0]
                 cause = error or f"its worker died or fell silent {MOST_RETRIES + 1} times, perhaps for want of memory."
                 raise InputError(f"{run.schedule.name} of {cell.name}, seed {run.seed}, failed: {cause}")
-            self.queue.forget([ending.key for ending in endings])
+            # Cells that are alike but for their names ask for the same runs.
+            self.queue.forget({ending.key for ending in endings}.difference(*list(self._requests.values())))
+        del self._requests[inbox]

@@ -1,9 +1,11 @@
 """Workers as a Slurm job array, through submitit, which requeues those that are pre-empted or time out."""
 
 import os
+import shlex
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -66,9 +68,14 @@ def check_slurm(options: Mapping[str, str]) -> None:
 
 class SlurmCrew(Crew):
     def __init__(
-        self, assignment: Assignment, n_workers: int, options: Mapping[str, str], password: str | None, folder: Path
+        self,
+        assignment: Assignment,
+        n_workers: int,
+        options: Mapping[str, str],
+        environment: Mapping[str, str],
+        folder: Path,
     ) -> None:
-        self.assignment, self.n_workers, self.password = assignment, n_workers, password
+        self.assignment, self.n_workers, self.environment = assignment, n_workers, environment
         self.name, self.logs = f"dropout-decay-{assignment.job.rpartition('-')[2]}", folder.absolute() / LOG_FOLDER
         asks_for_gpu = any("gpu" in name or name == "gres" for name in options)
         gpu = {"gpus_per_node": 1} if assignment.device == "cuda" and not asks_for_gpu else {}
@@ -85,10 +92,10 @@ class SlurmCrew(Crew):
 
     def start(self) -> None:
         self.stop()  # an array that outlived a job that was killed
-        executor = submitit.SlurmExecutor(self.logs, max_num_timeout=_MOST_TIMEOUTS)
+        executor = submitit.SlurmExecutor(self.logs, _MOST_TIMEOUTS, python=shlex.join([sys.executable, "-P"]))
         executor.update_parameters(stderr_to_stdout=True, **self.parameters)
         try:
-            with _exported(self.password):
+            with _exported(self.environment):
                 jobs = executor.map_array(_Task(), [self.assignment.model_dump_json()] * self.n_workers)
         except FailedJobError as error:
             raise InputError(f"Slurm refused the workers: {str(error).strip()} Check --slurm.") from None
@@ -110,12 +117,13 @@ class SlurmCrew(Crew):
 
 
 @contextmanager
-def _exported(password: str | None) -> Iterator[None]:
-    """sbatch passes its environment to the job, which keeps the password out of the script."""
+def _exported(environment: Mapping[str, str]) -> Iterator[None]:
+    """sbatch passes its own environment to the job."""
     before = dict(os.environ)
-    os.environ.update({"PGPASSWORD": password} if password else {})
+    os.environ.update(environment)
     try:
         yield
     finally:
-        os.environ.pop("PGPASSWORD", None)
+        for name in environment:
+            del os.environ[name]
         os.environ.update(before)

@@ -18,6 +18,8 @@ from dropout_decay.search.gpt_trainer import GptTrainer, engine_like
 from dropout_decay.search.progress import Progress
 from dropout_decay.search.stage_cache import StageCache
 
+# A worker's device until it has checked its tokens and engine.
+JOINING = "joining"
 _LONGEST_BEAT_SECONDS = 2.0
 _PAUSES = (0.02, 0.5)  # between looks at an empty queue: the shortest, and the longest
 
@@ -47,7 +49,7 @@ class Shift:
 class Worker:
     def __init__(self, assignment: Assignment, queue: Queue) -> None:
         self.assignment, self.queue, self.name, self.progress = assignment, queue, process_name(), Progress()
-        self.brief, self.device, self.n_trained = Brief(**queue.brief()), "joining", 0
+        self.brief, self.device, self.n_trained = Brief(**queue.brief()), JOINING, 0
 
     def _engine(self) -> Engine:
         brief, device = self.brief, self.assignment.device

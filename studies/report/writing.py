@@ -59,5 +59,7 @@ def write_report(folder: Path, export: Sequence[str] = ()) -> ReportFiles:
         if figures:
             write_images(figures)
     except OSError as error:
-        raise InputError(f"Cannot write in {folder} ({error.strerror}). Copy it somewhere writable.") from error
+        raise InputError(
+            f"Cannot write in {folder} ({error.strerror}). Make room there, or copy it elsewhere."
+        ) from error
     return ReportFiles(page, list(figures), tables)

@@ -3,6 +3,7 @@ import random
 import signal
 import time
 
+import optuna
 import pytest
 import sqlalchemy
 
@@ -45,13 +46,13 @@ def test_workers_die_with_their_job_which_resumes_without_waiting_for_them(start
 
 @pytest.mark.parametrize(("sampler", "pruner"), [*((sampler, "none") for sampler in SAMPLERS), ("random", "median")])
 def test_an_interruption_between_any_two_statements_leaves_the_same_trials(
-    tiny, tmp_path, monkeypatch, sampler, pruner
+    one_cell, tmp_path, monkeypatch, sampler, pruner
 ):
-    study = load_study(tiny)
+    study = one_cell
     search = study.search.replace(
         sampler=sampler, pruner=pruner, trials=6 if pruner == "none" else 12, batch=3, leaders=0
     )
-    study = study.replace(cells=(), protocol=study.protocol.replace(stage_steps=3), search=search)
+    study = study.replace(search=search)
     monkeypatch.setattr("dropout_decay.studies.job.write_report", lambda folder: None)
     run_search(study, output_dir=tmp_path / "unbroken")
     rng, writes_left, n_interruptions = random.Random(sampler), 0, 0
@@ -132,3 +133,37 @@ def test_what_is_left_of_a_request_keeps_its_threads(tiny, tmp_path, monkeypatch
     run(tiny, seeds=[1, 2], **settings)
     run(tiny, seeds=[3], **settings)
     assert threads_used == [1, 1, 2]
+
+
+@pytest.fixture
+def one_cell(tiny):
+    study = load_study(tiny)
+    return study.replace(cells=(), protocol=study.protocol.replace(stage_steps=4))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_pruners_verdict_stands_when_batch_mates_have_finished_since(one_cell, tmp_path, monkeypatch, seed):
+    study = one_cell.replace(search=one_cell.search.replace(pruner="median", sampler="random", seed=seed, leaders=0))
+    run_search(study, output_dir=tmp_path / "unbroken")
+    tell = optuna.Study.tell
+
+    def tell_and_interrupt(*arguments):
+        tell(*arguments)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(optuna.Study, "tell", tell_and_interrupt)
+    for _ in range(8):
+        with pytest.raises(KeyboardInterrupt):
+            run_search(study, output_dir=tmp_path / "broken")
+    assert trials(f"sqlite:///{tmp_path}/broken/study.db") == trials(f"sqlite:///{tmp_path}/unbroken/study.db")
+
+
+def test_a_study_that_was_extended_in_trials_and_in_time_is_rebuilt_as_it_grew(one_cell, tmp_path, monkeypatch):
+    ticks = itertools.count(step=30)
+    monkeypatch.setattr("dropout_decay.search.trainer.Trainer.clock", lambda trainer: next(ticks))
+    for budget, n_trials in [({"trials": 6}, 6), ({"minutes": 2.1}, 12), ({"minutes": 2.1}, 12)]:
+        assert run_search(one_cell, output_dir=tmp_path, **budget).studies[0].trials == n_trials
+    expected = trials(f"sqlite:///{tmp_path}/study.db")
+    (tmp_path / "study.db").unlink()
+    assert run_search(one_cell, output_dir=tmp_path, minutes=2.1, cache_dir=tmp_path / "empty").stages_trained == 0
+    assert trials(f"sqlite:///{tmp_path}/study.db") == expected

@@ -1,13 +1,18 @@
 import json
+import random
 import shutil
 import signal
 import time
+from contextlib import ExitStack, closing, suppress
 from urllib.request import urlopen
 
+import psutil
 import pytest
+import sqlalchemy
 
-from dropout_decay import InputError, load_study, run, run_search, status, worker
-from dropout_decay.search.cluster.queue import MOST_RETRIES
+from dropout_decay import InputError, holdout, load_study, run, run_search, status, worker
+from dropout_decay.search.cluster.queue import MOST_RETRIES, Queue
+from dropout_decay.search.database import Database
 from tests.cluster.support import PASSWORD, free_port, outcome, process_of, runs_finished, trials, wait_until
 
 ONE_RUN = ["--dropout-rates", 0.1, "--seeds", 1, "--device", "cpu", "--output-dir", "out", "--cache-dir", "cache"]
@@ -51,8 +56,10 @@ def test_four_workers_on_postgres_with_one_killed_and_the_server_restarted(
     killed = process_of(busy(job.when(out, busy))[0])
     killed.kill()
     postgres.crash()
-    wait_until(lambda: "Waiting up to" in job.output())
-    postgres.start()
+    try:
+        job.when(out, lambda _: "Waiting up to" in job.output())
+    finally:
+        postgres.start()
     job.finish()
     for survivor in (process for process in workers if process.pid != killed.pid):
         assert "The job has finished." in survivor.finish()
@@ -143,10 +150,23 @@ def test_workers_serve_a_joint_search_of_shared_scope_with_a_pruner(tiny, tmp_pa
     assert len(list((tmp_path / "shared/logs").iterdir())) == 2
 
 
-def test_a_job_moves_to_a_server_and_trains_nothing_again(calibration, tiny, postgres, tmp_path):
+def test_a_job_moves_to_a_server_whose_connections_keep_breaking(calibration, tiny, postgres, tmp_path):
     folder = shutil.copytree(calibration.output_dir, tmp_path / "moved")
-    report = run_search(tiny, output_dir=folder, storage=postgres.url, workers=0)
+    rng, broken = random.Random(0), []
+
+    def break_some(connection, cursor, statement, *details):
+        if rng.random() < 0.012:
+            broken.append(statement)
+            cursor.connection.close()
+
+    sqlalchemy.event.listen(sqlalchemy.Engine, "before_cursor_execute", break_some)
+    try:
+        report = run_search(tiny, output_dir=folder, storage=postgres.url, workers=0)
+    finally:
+        sqlalchemy.event.remove(sqlalchemy.Engine, "before_cursor_execute", break_some)
+    assert len(broken) > 20
     assert (report.studies, report.stages_trained) == (calibration.studies, 0)
+    assert trials(postgres.optuna_url, prefix="moved-") == trials(f"sqlite:///{calibration.output_dir}/study.db")
 
 
 @pytest.mark.parametrize(
@@ -162,6 +182,7 @@ def test_a_job_moves_to_a_server_and_trains_nothing_again(calibration, tiny, pos
         ("--storage me:secret", "not a database URL"),
         ("--storage mysql://me:secret@127.0.0.1/db", "takes PostgreSQL"),
         ("--storage postgresql://me:a@secret@127.0.0.1/db", "%40"),
+        ("--storage postgresql://me@127.0.0.1:5432/db?password=top@secret", "%40"),
         ("--storage postgresql://me@127.0.0.1/db?sslpassword=secret", "in the clear"),
         ("--storge=postgresql://me:secret@127.0.0.1/db", "Did you mean '--storage'"),
         ("--corpus postgresql://me:secret@127.0.0.1/db", "me:***@"),
@@ -184,3 +205,47 @@ def test_a_job_without_workers_says_how_to_take_some(calibration, tiny, tmp_path
     run(tiny, dropout_rates=[0.1], seeds=[1], stage_steps=1, output_dir=tmp_path)
     with pytest.raises(InputError, match="again with --workers N"):
         worker(tmp_path)
+    with pytest.raises(InputError, match=r"me:\*\*\*@127"):
+        status("postgresql://me:top secret@127.0.0.1/db")
+
+
+def test_a_folder_keeps_to_one_engine_whatever_a_worker_chose_before(start, tiny, tmp_path, monkeypatch):
+    flags, out = [*ONE_RUN[:4], "--output-dir", "out", "--stage-steps", 3], tmp_path / "out"
+    job = start("run", tiny, *flags, "--workers", 0, "--precision", "bfloat16")
+    job.when(out, lambda found: found.cells)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("dropout_decay.model.stack.Stack._step", lambda stack: signal.default_int_handler(0, None))
+        worker(out, device="cpu")
+    job.kill()
+    job.wait()
+    settings = {"dropout_rates": [0.1], "seeds": [1], "stage_steps": 3, "device": "cpu", "precision": "float32"}
+    found = run(tiny, output_dir=out, cache_dir=tmp_path / "cache", workers=1, **settings)
+    assert found.runs == run(tiny, output_dir=tmp_path / "alone", **settings).runs
+    with pytest.raises(InputError, match="cannot be paired"):
+        run(tiny, output_dir=out, workers=0, **settings | {"precision": "bfloat16"})
+
+
+def test_cells_that_differ_only_in_name_share_their_runs_beside_a_users_modules(workspace, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "statistics.py").write_text("raise SystemExit('imported the wrong module')")
+    corpora = [workspace / "second.txt", shutil.copy(workspace / "second.txt", "copy.txt")]
+    report = holdout("published", tiny, corpus=corpora, stage_steps=3, workers=1, cache_dir="cache")
+    assert [of.gain for of in report.comparisons[:3]] == [of.gain for of in report.comparisons[3:]]
+
+
+def test_a_job_leaves_on_sigterm_although_its_server_hangs(start, longer, postgres, tmp_path):
+    job = start(*longer, "--storage", postgres.url, "--workers", 0)
+    job.when(tmp_path / "out", lambda found: len(found.cells) == 3)
+    server = psutil.Process(int((postgres.folder / "data/postmaster.pid").read_text().split()[0]))
+    with ExitStack() as cleanup:
+        for process in [server, *server.children()]:
+            with suppress(psutil.NoSuchProcess):
+                process.suspend()
+                cleanup.callback(process.resume)
+        time.sleep(0.5)
+        job.terminate()
+        job.finish(143, seconds=60)
+    with closing(Queue(Database.of_server(postgres.url))) as queue:
+        for stored in queue.jobs():
+            queue.job = stored.name
+            queue.finish()

@@ -99,35 +99,76 @@ def test_an_edited_function_never_gets_the_old_results(tmp_path):
 
 
 SCRIPT = """
-import dataclasses, functools, numpy, torch
-RATE, CONFIG, TOKENS, ARRAY = 0.1, {"width": 8}, torch.arange(5), numpy.ones(3)
-@dataclasses.dataclass
+import dataclasses, functools, logging, sys, time, types, numpy, pandas, pydantic, torch
+import own_package.inner
+RATE, CONFIG, TOKENS, ARRAY, start = 0.1, {"width": 8}, torch.arange(5), numpy.ones(3), time.time()
+SPACE, ACT, TYPE, LOG = types.SimpleNamespace(offset=11), torch.nn.functional.gelu, torch.float32, logging.getLogger()
+DATA, FRAME = torch.utils.data.TensorDataset(torch.eye(12)), pandas.DataFrame({"a": [13], "b": ["text"]})
+LAYERS, ONE, TWO = torch.nn.Sequential(torch.nn.Dropout(0.14)), [1], [2]
+@dataclasses.dataclass(slots=True)
 class Options:
     depth: int = 2
+class Settings(pydantic.BaseModel):
+    heads: int = 15
 class Net(torch.nn.Module):
+    _LR = 16
     def forward(self, x): return super().forward(x + 1)
+    @classmethod
+    def build(cls): return 17
+    @functools.cached_property
+    def size(self): return 18
+def scaled(factor):
+    return lambda function: functools.wraps(function)(lambda x: factor * function(x))
+@scaled(19)
 @functools.cache
 def helper(x): return helper(x - 1) * RATE
 def make(scale):
-    def train(schedule, seed, options, extra=7): return [helper(n) for n in (Net, CONFIG, TOKENS, ARRAY, scale)]
+    def train(schedule, seed, options, extra=7):
+        from own_package.late import stay
+        print(slice(1).start, own_package.inner.go(), stay(), LOG, sys.stderr, unbound)
+        print(PICK, SPACE, ACT, TYPE, DATA, FRAME)
+        return [helper(n) for n in (Net, CONFIG, TOKENS, ARRAY, scale, Settings, LAYERS)]
     return train
+    unbound = 0
+PICK = [ONE, ONE, TWO]
 train = functools.partial(make(30), options=Options(depth=4))
 """
+FILES = {
+    "script.py": SCRIPT,
+    "own_package/inner.py": "def go(): return 21",
+    "own_package/late.py": "def stay(): return 22",
+}
+EDITS = [
+    *[("0.1,", "0.2,"), ('": 8', '": 9'), ("(5)", "(6)"), ("ones", "zeros"), ("x + 1", "x + 2"), ("x - 1", "x // 1")],
+    *[("=7", "=6"), ("(30)", "(31)"), ("=4", "=5"), ("gelu", "relu"), ("float32", "bfloat16"), ('"text"', '"next"')],
+    *[(str(number), "99") for number in (11, 12, 13, 14, 15, 16, 17, 18, 19, 21, 22)],
+    ("[ONE, ONE,", "[TWO, ONE,"),
+]
 
 
-@pytest.mark.parametrize(
-    ("old", "new"),
-    [
-        *[("0.1", "0.2"), ('": 8', '": 9'), ("(5)", "(6)"), ("ones", "zeros"), ("x + 1", "x + 2"), ("x - 1", "x // 1")],
-        *[("=7", "=6"), ("(30)", "(31)"), ("=4", "=5"), ("RATE, C", "# a remark\n\nRATE, C")],
-    ],
-)
-def test_the_fingerprint_follows_what_a_function_reaches_but_not_its_comments(tmp_path, old, new):
-    def fingerprint(script):
-        (path := tmp_path / "script.py").write_text(script)
-        return code_fingerprint(runpy.run_path(str(path))["train"])
+@pytest.mark.parametrize(("old", "new"), [*EDITS, ("RATE, C", "# a remark\n\nRATE, C")])
+def test_the_fingerprint_follows_what_a_function_reaches_but_not_its_comments(tmp_path, monkeypatch, old, new):
+    def fingerprint(folder, *edit):
+        (folder / "own_package").mkdir(parents=True)
+        for name, text in FILES.items():
+            (folder / name).write_text(text.replace(*edit))
+        monkeypatch.syspath_prepend(folder)
+        try:
+            return code_fingerprint(runpy.run_path(str(folder / "script.py"))["train"])
+        finally:
+            sys.path.remove(str(folder))
+            for name in [name for name in sys.modules if name.startswith("own_package")]:
+                del sys.modules[name]
 
-    assert (fingerprint(SCRIPT.replace(old, new)) == fingerprint(SCRIPT)) == ("remark" in new)
+    assert (fingerprint(tmp_path / "a", old, new) == fingerprint(tmp_path / "b", "", "")) == ("remark" in new)
+
+
+def test_the_fingerprint_is_the_same_in_another_process(tmp_path):
+    (tmp_path / "own_package").mkdir()
+    ending = "from dropout_decay.schedules.code_fingerprint import code_fingerprint as of\nprint(of(train))"
+    for name, text in (FILES | {"script.py": SCRIPT + ending}).items():
+        (tmp_path / name).write_text(text)
+    assert len({subprocess.check_output([sys.executable, tmp_path / "script.py"]) for _ in range(2)}) == 1
 
 
 @pytest.mark.parametrize(
