@@ -19,7 +19,7 @@ _CONTAINER_SUFFIXES = (".zip", ".tar", ".tgz", ".7z", ".rar", ".pdf", ".docx", "
 # What lies beside a corpus without being part of it, our own cache included.
 _COMPANION = re.compile(
     r"(readme|licen[cs]e)(\.(md|txt|rst))?|(dataset_infos?|tokenizer-v\d+|token-cache)\.json|"
-    r"tokens-v\d+-uint\d+\.npy|__macosx|__pycache__|\..*",
+    r"tokens-v\d+-uint\d+\.npy|icon\r|__macosx|__pycache__|\..*",
     re.IGNORECASE,
 )
 

@@ -11,6 +11,7 @@ from dropout_decay.data.discovery import files_version, find_files
 from dropout_decay.data.downloads import DOWNLOADS, fetch
 from dropout_decay.data.reading import DOCUMENT_END, read_text
 from dropout_decay.data.stdlib import built_in_documents, stdlib_folder
+from dropout_decay.schedules.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,18 @@ def _own_files(corpus: Corpus) -> Source:
                 f"Passing over {len(passed_over)} file(s) of other types, such as {passed_over[0]}.",
                 file=sys.stderr,
             )
-        for path in files:
-            yield from read_text(path, corpus)
+        for n_opened, path in enumerate(files, 1):
+            try:
+                yield from read_text(path, corpus)
+            except GeneratorExit:
+                if n_opened < len(files):
+                    print(f"The first {n_opened:,} of {len(files):,} files, by name, are enough.", file=sys.stderr)
+                raise
+            except InputError as error:
+                if any(Path(source).is_dir() for source in corpus.sources):
+                    cure = "If this file is no part of the corpus, give a glob in quotes, such as 'FOLDER/**/*.txt'."
+                    raise InputError(f"{error} {cure}") from error
+                raise
 
     paths = [os.path.normpath(Path(source).absolute()) for source in corpus.sources]
     return Source([*paths, corpus.encoding, corpus.text_column], files_version(files), read)

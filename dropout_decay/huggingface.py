@@ -21,11 +21,14 @@ class DropoutCallback(SchedulingCallback, TrainerCallback):
 
     _rate: float | None = None
     _state: TrainerState | None = None
+    _prefixes: Timeline | None = None
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         if saved := _saved_states(state).get(_STATE_KEY):
             self._reported = saved["unique_tokens"]
         self._start(kwargs["model"])
+        if self._prefixes:
+            self.check_follows(self._prefixes)
         self._seek(state.global_step)
         self._state = state
         self._save_stream()
@@ -86,6 +89,9 @@ class ExpandingPrefixTrainer(Trainer):
         self._get_train_sampler()
 
     def _get_train_sampler(self, train_dataset: Any = None) -> Any:
+        for callback in self.callback_handler.callbacks:
+            if isinstance(callback, DropoutCallback):
+                callback._prefixes = self._timeline
         *earlier, last = self._timeline.lengths
         sampler = ExpandingPrefixSampler(
             self._prefix_sizes,

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from dropout_decay.schedules.errors import InputError
 from dropout_decay.schedules.training.callback import LOG_KEY, SchedulingCallback, needing_extra
 from dropout_decay.schedules.training.sampler import ExpandingPrefixSampler
-from dropout_decay.schedules.training.timeline import Counts, one_or_each
+from dropout_decay.schedules.training.timeline import Counts, Timeline, one_or_each
 
 with needing_extra("lightning"):
     from lightning.pytorch import Callback, LightningModule, Trainer
@@ -30,6 +30,8 @@ class DropoutCallback(SchedulingCallback, Callback):
         self._start(pl_module if trainer.model is None else trainer.model)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if isinstance(loader := trainer.train_dataloader, ExpandingPrefixLoader):
+            self.check_follows(loader.timeline)
         wrapper = getattr(trainer.train_dataloader, "sampler", None)
         if isinstance(getattr(getattr(wrapper, "dataset", None), "_sampler", wrapper), ExpandingPrefixSampler):
             raise InputError(
@@ -90,6 +92,7 @@ class ExpandingPrefixLoader(DataLoader[Any]):
         }
         sampler = _TrainersSampler(trainer, self._settings)
         sampler.for_this_rank().check_fits(dataset)
+        self.timeline = Timeline(self._settings["stage_steps"], len(self._settings["prefix_sizes"]))
         # Otherwise each new pass would take a seed from the generator that draws the dropout masks.
         options.setdefault("generator", torch.Generator().manual_seed(seed))
         super().__init__(dataset, batch_size=batch_size, sampler=sampler, **options)

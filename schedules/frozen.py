@@ -19,6 +19,8 @@ from dropout_decay.schedules.record import Record
 from dropout_decay.schedules.schedule import Stage
 
 FORMAT_VERSION = 1
+# As near as 2,048 is to 2,000 is no extrapolation.
+_NEAR_ENOUGH = 1.05
 _SHIPPED_FOLDER = Path(__file__).with_name("shipped")
 SHIPPED = ("published", *sorted(path.stem for path in _SHIPPED_FOLDER.glob("*.json")))
 # The published formula has no record of its fit, so the models and stages of its experiments stand in.
@@ -89,7 +91,7 @@ class FrozenFormula(Record):
         phrases, basis = [], "fitted" if self.cells else "tested"
         for name, (low, high) in input_ranges(stages).items():
             fitted_low, fitted_high = self.input_ranges.get(name, (low, high))
-            if low < fitted_low or high > fitted_high:
+            if low * _NEAR_ENOUGH < fitted_low or high > fitted_high * _NEAR_ENOUGH:
                 phrases.append(f"{name} is {_span(low, high)}, {basis} on {_span(fitted_low, fitted_high)}")
         return (
             [f"{subject}: outside the range that the formula was {basis} on: {'; '.join(phrases)}."] if phrases else []

@@ -1,5 +1,6 @@
 """A cell that a user's own function trains."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
@@ -77,8 +78,10 @@ class OwnCell(Cell):
         difficulty: float | None = None,
         version: str | None = None,
     ) -> None:
-        if not callable(train):
-            raise InputError(f"train must be a function of a schedule and a seed, not {train!r}.")
+        try:
+            inspect.signature(train).bind("schedule", "seed")
+        except (TypeError, ValueError) as error:
+            raise InputError(f"train must be a function of a schedule and a seed ({error}).") from None
         if not isinstance(unique_tokens, Iterable):
             raise InputError(f"unique_tokens is a list, with each stage's prefix, not {unique_tokens!r}.")
         prefixes = tuple(unique_tokens)
@@ -91,7 +94,7 @@ class OwnCell(Cell):
             unique_tokens=prefixes,
             stage_tokens=tuple(stage_tokens) if isinstance(stage_tokens, Iterable) else (stage_tokens,) * len(prefixes),
             difficulty=difficulty,
-            version=f"code {code_fingerprint(train)}" if version is None else version,
+            version=f"train's hash {code_fingerprint(train)}" if version is None else version,
         )
 
     @cached_property

@@ -40,7 +40,6 @@ class Progress:
 
     @property
     def share_done(self) -> float:
-        """Of the work that this process found undone."""
         return self._task.percentage / 100
 
     @property
@@ -53,6 +52,10 @@ class Progress:
         self._task.total = (self._task.total or 0) + work
         self._task.finished_time = None
 
+    def found_done(self, work: float) -> None:
+        """Before a resume. It counts towards the share, but says nothing of the speed."""
+        self._task.completed += work
+
     @contextmanager
     def showing(self, label: str) -> Iterator[None]:
         """Work that goes on side by side shares the bar, under the latest label."""
@@ -61,7 +64,7 @@ class Progress:
         if self._console.is_terminal:
             self._bar.start()
         elif is_new and not self._n_showing:
-            self._log()
+            self._next_log_line = 0.0  # at the first step, by when the trainer has said what is left
         self._n_showing += 1
         try:
             yield

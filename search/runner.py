@@ -69,8 +69,9 @@ class Runner:
         self.ledger.label(cell.key, role, whole_runs)
         finished = self.ledger.find(cell.key, whole_runs)
         self._stages_asked += len(runs) * len(stages)
+        self.progress.found_done(len(finished) * cell.run_work * len(stages) / n_stages)
         # The trainer announces what it really has to train.
-        self.expect(cell, -len(runs) * len(stages) / n_stages)
+        self.expect(cell, (len(finished) - len(runs)) * len(stages) / n_stages)
         keep = self._weights_to_keep(name, runs) if self.keeps_weights and role in ("run", "claim") else {}
         if missing := [run for run in runs if run not in finished or run in keep]:
             with self.progress.showing(f"{role} {name}, {len(runs)} runs"):

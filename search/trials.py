@@ -111,7 +111,8 @@ class Search:
         else:
             self.patiently(self._enqueue_starts)
         done, clock = len(self.trials()), self.runner.trainer.clock
-        self.expect(-min(done, most_trials or 0))
+        trial_work = len(self.settings.seeds) * sum(cell.run_work for cell in self.cells)
+        self.runner.progress.found_done(min(done, most_trials or 0) * trial_work)
         budget = Budget(
             self.runner.ledger, self.name, self.patiently(lambda: self.study.user_attrs.get("seconds", 0.0))
         )

@@ -94,7 +94,7 @@ def _keep_to(runs: ledger.Ledger, kind: str, definition: Mapping[str, object]) -
         if definition.get(key) != before
     ]
     if differences:
-        heading = f"{runs.path.parent} holds another {kind}. Choose another --output-dir, or undo:"
+        heading = f"{runs.path.parent} holds another {kind}. Choose another output folder, or undo:"
         raise InputError("\n".join([heading, *differences]))
     runs.note(kind, definition)
 

@@ -3,9 +3,9 @@ import sys
 
 import pytest
 
-from dropout_decay import InputError, run
+from dropout_decay import InputError, prepare, run
 from dropout_decay.model.stack import Stack
-from tests.support import TINY_STUDY, strict_json
+from tests.support import TINY_STUDY, made_up_text, strict_json
 
 
 @pytest.mark.parametrize(
@@ -125,3 +125,20 @@ def test_numbers_typed_as_text_give_the_same_study(cli, tiny, workspace):
     quoted = TINY_STUDY.replace("= 30 }", '= "30" }').replace("trials = 8", 'trials = "8"')
     (workspace / "quoted.toml").write_text('name = "tiny"\n' + quoted)
     assert cli("calibrate", workspace / "quoted.toml", "--print-toml") == cli("calibrate", tiny, "--print-toml")
+
+
+def test_progress_never_reads_done_while_work_is_left_and_goes_on_after_a_resume(tiny, tmp_path, capsys):
+    for seeds, share in [([1], 0), ([1, 2], 50)]:
+        run(tiny, dropout_rates=[0.1], seeds=seeds, stage_steps=100, output_dir=tmp_path)
+        assert f"job {share}% done" in capsys.readouterr().err.splitlines()[0]
+
+
+def test_a_folder_says_how_much_of_it_was_read_and_how_to_leave_a_file_out(cli, tiny, tmp_path, capsys):
+    (folder := tmp_path / "notes").mkdir()
+    (folder / "Icon\r").write_bytes(b"\x00\xff\x00")
+    for number in range(40):
+        (folder / f"note {number}.txt").write_text(made_up_text(number))
+    prepare(tiny, corpus=folder)
+    assert " of 40 files, by name, are enough" in capsys.readouterr().err
+    (folder / "budget.csv").write_text("item,cost\ntea,3\n")
+    assert "'FOLDER/**/*.txt'" in cli("prepare", "--study", tiny, "--corpus", folder, status=2)

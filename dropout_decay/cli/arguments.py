@@ -24,6 +24,14 @@ class Parser(argparse.ArgumentParser):
         super().error(without_passwords(message))
 
 
+class _ShowVersions(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *others: Any, **named: Any) -> None:
+        from dropout_decay.search.versions import versions
+
+        print(", ".join(f"{name} {version}" for name, version in versions().items()))
+        parser.exit()
+
+
 def _add_protocol(parser: Parser, *, models: bool = True) -> None:
     group = parser.add_argument_group("protocol (by default the study's, or else the reference one shown)")
     for name, field in Protocol.model_fields.items():
@@ -77,6 +85,9 @@ def _add_training(parser: Parser) -> None:
 
 def _build_parser() -> tuple[Parser, dict[str, Parser]]:
     parser = Parser(prog="dropout-decay", description="Find dropout schedules for training on a growing corpus.")
+    parser.add_argument(
+        "--version", action=_ShowVersions, nargs=0, default=argparse.SUPPRESS, help="print the versions in use"
+    )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     study_help = f"a TOML file or a preset: {', '.join(preset_names())}"
     formula_help = f"a formula file or a shipped name: {', '.join(SHIPPED)}"

@@ -29,7 +29,10 @@ def _files_at(path: Path) -> list[Path]:
     # A hidden file is one that is still being written.
     if files := sorted(file for file in search(f"*{SUFFIX}") if not file.name.startswith(".")):
         return files
-    raise InputError(f"{path} holds no kept weights. Repeat its `run` or `holdout` with --keep-weights.")
+    raise InputError(
+        f"{path} holds no kept weights. Repeat its `run` or `holdout` with --keep-weights. After `calibrate`, use "
+        "`holdout DIR --study DIR/study.resolved.toml --output-dir DIR --keep-weights`."
+    )
 
 
 def find_runs(paths: Sequence[Path]) -> list[Path]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from dropout_decay.schedules.errors import InputError, suggestion
 from dropout_decay.schedules.training.plan import ScheduleSource
 from dropout_decay.schedules.training.scheduler import DropoutScheduler
-from dropout_decay.schedules.training.timeline import Counts, one_or_each, whole
+from dropout_decay.schedules.training.timeline import Counts, Timeline, one_or_each, whole
 
 if TYPE_CHECKING:
     from torch import nn
@@ -52,6 +52,17 @@ class SchedulingCallback:
         if self.scheduler:
             self.scheduler.report(unique_tokens)
         self._reported = whole("unique_tokens", unique_tokens)
+
+    def check_follows(self, prefixes: Timeline) -> None:
+        """Rates may change more often than the prefix does, but a formula's stages are the prefixes'."""
+        assert self.scheduler
+        own = Timeline(self._stage_steps, None if self.scheduler.stream_size else len(self.scheduler.schedule.dropout))
+        is_for_prefixes = "unique_tokens" in self._options and not self.scheduler.stream_size
+        if own.lengths != prefixes.lengths and (is_for_prefixes or own.n_steps > prefixes.n_steps):
+            raise InputError(
+                f"The DropoutCallback's stages have {list(own.lengths)} steps, but the prefixes' have "
+                f"{list(prefixes.lengths)}. Give both the same stage_steps."
+            )
 
     def _start(self, model: nn.Module) -> None:
         self.scheduler = DropoutScheduler(model, self._schedule, self._stage_steps, **self._options)

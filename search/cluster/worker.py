@@ -139,6 +139,8 @@ class Worker:
                 job = next(job for job in self.queue.jobs() if job.name == self.queue.job)
                 if job.is_finished:
                     return Shift(job.name, self.n_trained, job_is_finished=True)
+                if last_beat and not job.beat:
+                    self.progress.notify(f"The job has stopped. Waiting {PATIENCE_SECONDS:.0f} s for it to resume.")
                 time.sleep(pause)
                 idle_seconds, last_beat = (idle_seconds + pause if job.beat == last_beat else 0.0), job.beat
                 pause = min(1.2 * pause, _PAUSES[1])

@@ -41,7 +41,7 @@ def bowl(schedule, seed, best):
 def cell(params=100_000, tokens=50_000, train=None, corpus="mine", **facts):
     facts |= {"model": f"net <{params}>", "corpus": corpus, "params": params}
     facts |= {"unique_tokens": [2000, 8000, 32_000], "stage_tokens": [tokens, tokens, 2 * tokens]}
-    best = PLANTED.rates(dd.OwnCell(print, **facts).stages)
+    best = PLANTED.rates(dd.OwnCell(lambda *_: None, **facts).stages)
     return dd.OwnCell(train or partial(bowl, best=best), **facts)
 
 
@@ -94,7 +94,7 @@ def test_a_function_that_raises_keeps_its_own_error_and_its_finished_runs(tmp_pa
 
 def test_an_edited_function_never_gets_the_old_results(tmp_path):
     dd.run_search(cells=[cell(train=lambda schedule, seed: [3, 2, 1])], trials=1, output_dir=tmp_path)
-    with pytest.raises(dd.InputError, match=r"cell #1 version: code \w+ there, code \w+ now"):
+    with pytest.raises(dd.InputError, match=r"cell #1 version: train's hash \w+ there, train's hash \w+ now"):
         dd.run_search(cells=[cell(train=lambda schedule, seed: [3, 2, 0])], trials=1, output_dir=tmp_path)
 
 

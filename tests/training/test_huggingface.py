@@ -81,3 +81,8 @@ def test_mistakes_are_refused_before_training(tmp_path):
         make_trainer("gpt2-sdpa", tmp_path, [], prefix_sizes=[4, 65])
     with pytest.raises(InputError, match="Did you mean 'exclude'"):
         DropoutCallback([0.1], 2, excludes="*")
+
+
+def test_a_callback_whose_stages_contradict_the_prefixes_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"have \[100, 100\] steps, but the prefixes' have \[2, 2\]"):
+        make_trainer("gpt2-sdpa", tmp_path, [DropoutCallback(RAMP, 100)]).train()

@@ -98,3 +98,8 @@ def test_what_would_silently_leave_the_protocol_is_refused(unbroken, tmp_path):
         make_trainer(tmp_path, [DropoutCallback(RAMP, 2)]).fit(Module(), bare)
     with pytest.raises(InputError, match="accumulate_grad_batches=2"):
         fit(tmp_path, [DropoutCallback(RAMP, 2)], unbroken[0] / "step=1.ckpt", accumulate_grad_batches=1)
+
+
+def test_a_callback_whose_stages_contradict_the_prefixes_is_refused(tmp_path):
+    with pytest.raises(InputError, match="Give both the same stage_steps"):
+        fit(tmp_path, [DropoutCallback(RAMP, 100)])
