@@ -18,6 +18,8 @@ from dropout_decay.search.surfaces import Surfaces, as_polynomial, powers
 # The logarithms of the noise, and of the spread between cells (as a share of a cell's depth) of: the linear,
 # quadratic and cubic coefficients, and a shift of the bottom at all stages together.
 _USUAL_LOG_SPREADS = np.log([0.05, 0.02, 0.05, 0.05, 0.03])
+_WIDE_LOG_SPREADS = np.log([0.05, 1.0, 1.0, 1.0, 1.0])
+_WELL_EXPLAINED = 0.5
 _LOG_SPREAD_DEVIATION = 2.0
 _LOG_SPREAD_BOUNDS = (-11.0, 2.0)
 _DEPTH_SPREAD = 0.7
@@ -129,8 +131,14 @@ class SurfaceFit:
             return float(total / self._n_contrasts)
 
         bounds = [_LOG_SPREAD_BOUNDS] * len(_USUAL_LOG_SPREADS)
-        best = optimize.minimize(deviance, _USUAL_LOG_SPREADS, bounds=bounds, options={"eps": 1e-4, "ftol": 1e-5})
-        self._ridge = _Ridge(blocks, best.x)
+
+        def descend(start: Floats) -> Floats:
+            return np.asarray(optimize.minimize(deviance, start, bounds=bounds, options={"eps": 1e-4, "ftol": 1e-5}).x)
+
+        self._ridge = _Ridge(blocks, usual := descend(_USUAL_LOG_SPREADS))
+        # From the usual start, cells that are unlike the bowl can pass for noise.
+        if self.explained_variance < _WELL_EXPLAINED:
+            self._ridge = _Ridge(blocks, min(usual, descend(_WIDE_LOG_SPREADS), key=deviance))
         self.surfaces = self._surfaces(self._ridge.unknowns)
 
     @property

@@ -55,8 +55,8 @@ def fit_formula(evidence: Evidence, forms: Sequence[Form] | None = None) -> tupl
     is_flat = all(np.abs(cell.contrasts(cell.final_losses) / cell.weights).max() < 1e-9 for cell in cells)
     if is_flat or (fit := SurfaceFit(cells)).explained_variance < _LEAST_EXPLAINED:
         raise InputError(
-            "Final loss hardly depends on the rates in these results, so they cannot identify the coefficients. "
-            "Vary the rates more widely, or use smaller caps or more steps per stage, so that the model overfits."
+            "Final loss hardly depends on the rates in these results, beyond its noise, so they cannot identify the "
+            "coefficients. Run more trials, or use smaller caps or more steps per stage, so that the model overfits."
         )
     rng = np.random.default_rng(_SEED)
     resampled = fit.resample(_N_RESAMPLES, rng)

@@ -1,14 +1,15 @@
 """Search, fit, hold out and report on a model of your own: here a character-level GRU."""
 
+import importlib
+import inspect
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch import nn
 
 import dropout_decay as dd
 
-PREFIXES, BATCH, BLOCK, HELD_BACK = [200, 400, 1600], 8, 16, 4096
+PREFIXES, BATCH, BLOCK, HELD_BACK = [100, 150, 200], 32, 8, 4096
 
 
 class CharModel(nn.Module):
@@ -25,7 +26,9 @@ class CharModel(nn.Module):
 def train(schedule, seed, *, text, width, stage_steps):
     torch.manual_seed(seed)
     tokens, model = torch.tensor(list(text.encode("ascii", "ignore"))), CharModel(width)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-2)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+    # Ending at a low learning rate keeps luck out of the final loss.
+    cooling = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, len(PREFIXES) * stage_steps)
     scheduler = dd.DropoutScheduler(model, schedule, stage_steps, optimizer=optimizer, exclude="gru")
     # Batches have a generator of their own, so that every schedule sees the same ones.
     batches, windows = torch.Generator().manual_seed(seed), tokens.unfold(0, BLOCK + 1, 1)
@@ -38,12 +41,13 @@ def train(schedule, seed, *, text, width, stage_steps):
             optimizer.step()
             optimizer.zero_grad()
             scheduler.step()
+            cooling.step()
         losses.append(model.eval()(choosing).item())
     return {"val": losses, "claim": model(claiming).item()}
 
 
 def cell(corpus, width, stage_steps):
-    text = Path(__import__(corpus).__file__).read_text(encoding="utf-8")[:20_000]
+    text = inspect.getsource(importlib.import_module(corpus))[:20_000]
     return dd.OwnCell(
         partial(train, text=text, width=width, stage_steps=stage_steps),
         model=f"gru-{width}",
@@ -57,9 +61,9 @@ def cell(corpus, width, stage_steps):
 
 torch.set_num_threads(1)  # the model is too small to share among cores
 result = dd.calibrate(
-    dd.Study(search={"trials": 8, "leaders": 0}, holdout={"dropout_rates": [0.1, 0.3, 0.5], "selection_seeds": 1}),
-    cells=[cell("argparse", 24, 20), cell("argparse", 24, 40), cell("argparse", 48, 20)],
-    holdout_cells=[cell("difflib", 32, 30)],
+    dd.Study(search={"trials": 10, "leaders": 0}, holdout={"dropout_rates": [0.1, 0.3, 0.5], "selection_seeds": 1}),
+    cells=[cell("argparse", 32, 20), cell("argparse", 32, 40), cell("argparse", 64, 20)],
+    holdout_cells=[cell("difflib", 48, 30)],
     output_dir="outputs/own-model",
 )
 print(result.fit.fitted)

@@ -100,3 +100,32 @@ def test_use_outside_the_fitted_range_is_noted(fit_table):
     assert load_formula(path).input_ranges["params"] == (229_376, 1_048_576)
     assert schedule(path, "quick", stream_token_caps=PLANTED_CELLS[0].stream_token_caps).notes == []
     assert "params is 17,367,040, fitted on 229,376 to 1,048,576" in schedule(path).notes[0]
+
+
+# A small GRU's rates and final losses, by its size and tokens per stage. Its first stage matters most.
+UNLIKE_THE_GPT = {
+    (9872, 5120): """
+        0.45 0.41 0.33 3.321, 0.45 0.41 0.55 3.400, 0.45 0.50 0.45 3.299, 0.55 0.30 0.40 3.254, 0.70 0.35 0.40 2.996,
+        0.70 0.40 0.40 3.032, 0.50 0.40 0.45 3.357, 0.70 0.50 0.40 3.083, 0.70 0.35 0.00 2.935, 0.70 0.40 0.20 2.989
+    """,
+    (9872, 10240): """
+        0.53 0.48 0.40 2.990, 0.70 0.44 0.17 2.776, 0.70 0.55 0.00 2.720, 0.70 0.44 0.10 2.753, 0.70 0.70 0.00 2.833,
+        0.70 0.45 0.00 2.735, 0.70 0.50 0.00 2.757, 0.70 0.60 0.05 2.767, 0.53 0.48 0.05 2.877, 0.70 0.45 0.10 2.747
+    """,
+    (26528, 5120): """
+        0.52 0.47 0.39 3.125, 0.68 0.47 0.13 3.227, 0.52 0.30 0.00 3.079, 0.68 0.47 0.20 3.216, 0.70 0.70 0.70 3.329,
+        0.52 0.30 0.20 3.101, 0.52 0.30 0.25 3.127, 0.52 0.47 0.15 3.081, 0.00 0.45 0.20 3.515, 0.30 0.45 0.15 3.368
+    """,
+}
+
+
+def test_a_model_that_is_unlike_the_gpt_is_not_taken_for_noise(tmp_path):
+    rows = [
+        {"cell": f"gru/{params}/{tokens}", "run": run, "seed": 1, "stage": stage, "params": params}
+        | {"unique_tokens": 75 * 2**stage, "sampled_tokens": stage * tokens, "dropout": rate, "val_loss": loss}
+        for (params, tokens), runs in UNLIKE_THE_GPT.items()
+        for run, (*rates, loss) in enumerate(map(str.split, runs.split(",")))
+        for stage, rate in enumerate(rates, 1)
+    ]
+    pd.DataFrame(rows).to_csv(tmp_path / "gru.csv")
+    assert fit(tmp_path / "gru.csv", tmp_path / "gru.json").explained_variance > 0.4
