@@ -1,5 +1,7 @@
 """The entry point."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -57,6 +59,8 @@ def _execute(command: Any, flags: dict[str, Any]) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # as JSON and TOML must be, whatever the locale
+    if argv is None:  # this is the whole process, which need not search PyTorch's objects for garbage as it ends
+        atexit.register(gc.freeze)
     command = None
     try:
         flags = parse_arguments(argv)
