@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from dropout_decay.data.corpus import Corpus
 from dropout_decay.model.protocol import Protocol
 from dropout_decay.schedules import frozen
-from dropout_decay.schedules.errors import InputError, describe, without_passwords
+from dropout_decay.schedules.errors import InputError, describe
 from dropout_decay.schedules.files import check_json_version, remove_scratch_files, write_text
 from dropout_decay.search import activity, ledger
 from dropout_decay.search.activity import Activity, reporting_activity
@@ -75,12 +75,12 @@ class Job:
     def record_command(self, words: Sequence[str], file_name: str, study: Study) -> None:
         """Keep the study as it was understood, and the command that runs it again."""
         if isinstance(self.runner.trainer, OwnTrainer):
-            command = ["python", *sys.argv]
+            command = ["python", *sys.argv[:1]]  # its arguments may hold secrets
         else:
             write_text(path := self.folder / f"{file_name}.resolved.toml", study.to_toml(paths_from=Path.cwd()))
             plugins = [word for plugin in loaded_plugins for word in ("--plugin", plugin)]
             command = ["dropout-decay", *words, str(path), *plugins]
-        self.runner.ledger.note("command", {without_passwords(shlex.join(command)): versions()})
+        self.runner.ledger.note("command", {shlex.join(command): versions()})
 
     def record_report(self, file_name: str, report: object) -> None:
         write_text(self.folder / file_name, strict_json.to_json(report) + "\n")
@@ -120,8 +120,8 @@ def _locked_ledger(folder: Path) -> Iterator[ledger.Ledger]:
     except Timeout:
         raise InputError(f"Another job is using {folder}. Wait for it, or choose another --output-dir.") from None
     except OSError as error:
-        is_about_folder = not folder.is_dir() or Path(str(error.filename)).absolute().is_relative_to(folder.absolute())
-        if not (is_about_folder or error.errno in _DISK_FAULTS):  # such as a user's function's own
+        is_denied_here = isinstance(error, PermissionError) and Path(str(error.filename)).is_relative_to(folder)
+        if folder.is_dir() and not (is_denied_here or error.errno in _DISK_FAULTS):  # such as a user's function's own
             raise
         raise InputError(
             f"Cannot write to {folder} ({error.strerror or error}). Make room there, or choose another --output-dir. "

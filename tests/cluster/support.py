@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -43,6 +44,8 @@ class Command(subprocess.Popen):
         self.log = Path(log)
         command = [*before, sys.executable, "-m", "dropout_decay", *map(str, arguments)]
         environment = os.environ | {"PYTHONPATH": str(ROOT)} | options.pop("env", {})
+        # A shell may have told its background jobs to ignore Ctrl-C.
+        options.setdefault("preexec_fn", lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
         with self.log.open("ab") as file:
             super().__init__(command, stdout=file, stderr=file, cwd=self.log.parent, env=environment, **options)
 
