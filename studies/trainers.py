@@ -68,12 +68,16 @@ def _local_engine(ledger: Ledger, placement: Placement) -> Engine:
     return engine
 
 
+def _is_asked_for(engine: Engine, kind: str, precision: str) -> bool:
+    return kind in ("auto", engine.kind) and precision in ("auto", engine.precision)
+
+
 def _engine_elsewhere(ledger: Ledger, placement: Placement) -> Engine | None:
     """The folder's, if it has one yet."""
     if (stored := ledger.fact("job", "engine")) is None:
         return None
     engine = Engine(**stored)
-    if placement.device not in ("auto", engine.kind) or placement.precision not in ("auto", engine.precision):
+    if not _is_asked_for(engine, placement.device, placement.precision):
         raise InputError(
             f"{ledger.path.parent} holds runs from {engine}, which cannot be paired with runs from another kind of "
             "device or precision. Choose another --output-dir."
@@ -87,15 +91,14 @@ def _open_queue(queue: queues.Queue, ledger: Ledger, brief: Brief, engine: Engin
     if (settled := queue.engine()) is None:
         return
     offered = Engine(**settled)
-    is_asked_for = brief.device in ("auto", offered.kind) and brief.precision in ("auto", offered.precision)
-    if not is_asked_for or (engine and engine.rounding != offered.rounding):
+    if not _is_asked_for(offered, brief.device, brief.precision) or (engine and engine.rounding != offered.rounding):
         # A worker chose it for an earlier command, which kept no run. Such workers must not deliver to this one.
         queue.finish()
         ledger.revise("job", "id", uuid.uuid4().hex)
         _open_queue(queue, ledger, brief, engine)
 
 
-def _crew(ledger: Ledger, placement: Placement, queue: queues.Queue) -> Crew:
+def _crew(ledger: Ledger, placement: Placement, queue: queues.Queue, engine: Engine | None) -> Crew:
     database, folder, n_workers = queue.database, ledger.path.parent, placement.n_workers
     assignment = Assignment(address=database.address, job=queue.job, device=placement.device)
     environment = worker_environment(database.password)
@@ -104,9 +107,8 @@ def _crew(ledger: Ledger, placement: Placement, queue: queues.Queue) -> Crew:
 
         return SlurmCrew(assignment, n_workers, placement.slurm, environment, folder)
     devices = placement.devices
-    if placement.trains_here and placement.device in ("auto", "cuda"):
-        kind = _local_engine(ledger, placement).kind
-        devices = [device for device in present_devices() if device.startswith(kind)]
+    if engine and placement.device in ("auto", "cuda"):
+        devices = [device for device in present_devices() if device.startswith(engine.kind)]
     threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // max(1, n_workers)))}
     assignments = [assignment.replace(device=device) for device in islice(cycle(devices), n_workers)]
     return LocalCrew(assignments, environment | threads, folder)
@@ -140,6 +142,7 @@ def open_trainer(
         _open_queue(queue, ledger, brief, engine)
         where = ["--storage", server.address, "--job", queue.job] if server else [str(folder)]
         progress.notify(f"More workers can join with: {shlex.join(['dropout-decay', 'worker', *where])}")
-        roll_call = RollCall(queue, _crew(ledger, placement, queue), ledger, progress, placement.heartbeat_seconds)
+        crew = _crew(ledger, placement, queue, engine)
+        roll_call = RollCall(queue, crew, ledger, progress, placement.heartbeat_seconds)
         with (trainer := SharedTrainer(roll_call)).watching():
             yield trainer
