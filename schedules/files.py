@@ -41,7 +41,9 @@ def write_text(target: Path, text: str) -> None:
 
 def file_label(name: str) -> str:
     """As much of a user's name as is safe in a path."""
-    return re.sub(r"[^\w.-]+", "-", name).strip(".-")[:60]
+    label = re.sub(r"[^\w.-]+", "-", name).strip(".-")
+    # What tells two long names apart may lie past the cut.
+    return label if len(label) <= 60 else f"{label[:53]}-{content_hash(name)[:6]}"
 
 
 def content_hash(content: object) -> str:

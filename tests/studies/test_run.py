@@ -131,3 +131,10 @@ def test_kept_weights_are_the_runs_own_and_an_edited_schedule_gets_new_ones(tiny
             (of.run.schedule.dropout, of.losses.val) for of in kept
         }
     assert run(tiny, keep_weights=True, **settings).stages_trained == 0
+
+
+def test_models_on_a_corpus_with_a_long_name_each_keep_their_weights(workspace, tiny, tmp_path):
+    (corpus := tmp_path / f"{'long' * 20}.txt").write_text((workspace / "first.txt").read_text())
+    settings = {"dropout_rates": [0.1], "seeds": [1], "stage_steps": 1, "output_dir": tmp_path / "out"}
+    run(tiny, corpus=corpus, models=["1x2x16", "1x2x32"], keep_weights=True, **settings)
+    assert {load_model(path).protocol.model for path in tmp_path.glob("out/weights/*/*")} == {"1x2x16", "1x2x32"}
