@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field
 
 from dropout_decay.schedules.formula import PUBLISHED
 from dropout_decay.schedules.record import Record
-from dropout_decay.schedules.schedule import Stage
+from dropout_decay.schedules.schedule import RATE_DECIMALS, Stage
 
 Rate = Annotated[float, Field(ge=0, lt=1)]
 _SHARES = (0.25, 0.5, 0.75)
@@ -57,6 +57,11 @@ class Family(Record):
     def usual_values(self) -> dict[str, float]:
         """Values that `nearest` keeps unless the rates call for others. By default, the middle of each range."""
         return {}
+
+    def reach(self, stages: Sequence[Stage]) -> Range:
+        """From the lowest rate in its lowest schedule to the highest in its highest."""
+        lowest, highest = (self.rates(self.nearest([rate] * len(stages), stages), stages) for rate in (0.0, 0.99))
+        return Range(round(min(lowest), RATE_DECIMALS), round(max(highest), RATE_DECIMALS))
 
     def nearest(self, rates: Sequence[float], stages: Sequence[Stage]) -> dict[str, float]:
         """The values in range whose schedule is nearest to `rates`, by least squares."""

@@ -1,7 +1,7 @@
 """A search space: a family of dropout schedules, and whichever other knobs are set or searched with it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, Self
@@ -16,6 +16,13 @@ from dropout_decay.schedules.schedule import HIGHEST_RATE, RATE_DECIMALS, Schedu
 # A number fixes a knob, and [low, high] searches it.
 Setting = Annotated[Bounds, BeforeValidator(lambda given: (given, given) if isinstance(given, int | float) else given)]
 _DECAY_PREFIX = "weight_decay_"
+LOG_SCALED = ("lr",)
+_LIMITS = {"ramp": (-1, 1), "warmup": (0, 1), "cooldown": (0, 1)}
+_AT_EDGE = 0.02  # of a range
+
+
+def on_search_scale(name: str, value: float) -> float:
+    return math.log(value) if name in LOG_SCALED else value
 
 
 class FamilyChoice(Record):
@@ -89,10 +96,12 @@ class Space:
         return self.family.ranges(stages) | self.knobs.searched | {_DECAY_PREFIX + name: decay[name] for name in decay}
 
     def nearest(self, rates: Sequence[float], stages: Sequence[Stage]) -> dict[str, float]:
-        """A trial with these rates, weight decay of the same shape, and the other knobs in mid-range."""
-        decay = self.knobs.weight_decay.chosen.nearest(rates, stages) if self.knobs.weight_decay else {}
+        """A trial with these rates, weight decay that falls half as far, and the other knobs in mid-range."""
+        # Unlike dropout, weight decay still helps in the last stage.
+        decays = [(max(rates) + rate) / 2 for rate in rates]
+        decay = self.knobs.weight_decay.chosen.nearest(decays, stages) if self.knobs.weight_decay else {}
         middles = {
-            name: math.sqrt(low * high) if name == "lr" else (low + high) / 2
+            name: math.sqrt(low * high) if name in LOG_SCALED else (low + high) / 2
             for name, (low, high) in self.knobs.searched.items()
         }
         return self.family.nearest(rates, stages) | middles | {_DECAY_PREFIX + name: decay[name] for name in decay}
@@ -106,14 +115,22 @@ class Space:
         rates = self.family.rates({key: values[key] for key in self.family.ranges(stages)}, stages)
         return _with_knobs(name, rates, knobs, weight_decay)
 
+    def at_edges(self, values: Mapping[str, float], stages: Sequence[Stage]) -> Iterator[tuple[str, float]]:
+        """Each parameter that is at an end of its range, with that end, unless nothing lies beyond it."""
+        for name, bounds in self.ranges(stages).items():
+            low, high, value = (on_search_scale(name, number) for number in (*bounds, values[name]))
+            for end, distance in zip(bounds, (value - low, high - value), strict=True):
+                if distance < _AT_EDGE * (high - low) and end not in _LIMITS.get(name, (0,)):
+                    yield name, end
+
     def check(self, stages: Sequence[Stage]) -> None:
         """Try the two ends of the ranges, so that a mistake in a user's family shows before any training."""
         for end, side in enumerate(Range._fields):
             values = {name: bounds[end] for name, bounds in self.ranges(stages).items()}
             self.schedule(f"{self.family.name} at its {side} ends", values, stages).check_stages(len(stages))
 
-    def static_control(self) -> "Space":
+    def static_control(self, stages: Sequence[Stage]) -> "Space":
         """The same knobs to tune, but with one dropout rate and one weight decay for the whole run."""
         decay = self.knobs.weight_decay
-        flat = decay and decay.replace(family="static", options={"rate": (0.0, HIGHEST_RATE)})
+        flat = decay and decay.replace(family="static", options={"rate": decay.chosen.reach(stages)})
         return Space(make_family("static"), self.knobs.replace(ramp=None, weight_decay=flat))

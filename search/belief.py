@@ -8,6 +8,7 @@ The belief is a mixture of such processes over depths and noise levels, weighed 
 
 import itertools
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -57,6 +58,9 @@ def shared_stages(some: Floats, others: Floats) -> NDArray[np.int64]:
 class Prior:
     """A bowl of depth one about the start, and how far from it the truth may be."""
 
+    roughness = 1.0
+    """Scales the doubt about the bowl's shape, and the luck."""
+
     def __init__(self, start: Sequence[float]) -> None:
         self.start = np.array(start, dtype=float)
         time = positions(len(start))
@@ -64,10 +68,13 @@ class Prior:
         coupling = _COMMON + (1 - _COMMON) * np.exp(-np.abs(time - time[:, None]) / _SUBSTITUTION)
         curvature = np.outer(weights, weights) * coupling
         self.curvature: Floats = curvature / curvature.sum()
-        self.root = np.linalg.cholesky(self.curvature)
         smooth = np.polynomial.legendre.legvander(2 * time - 1, 2) * _SMOOTH_SDS
         self.bottom_spread: Floats = np.hstack([smooth, _STAGE_SD * np.eye(len(start))])
         """[stages, directions]: the bottom is the start plus this times a standard normal."""
+
+    @cached_property
+    def root(self) -> Floats:
+        return np.asarray(np.linalg.cholesky(self.curvature))
 
     def _whitened(self, rates: Floats) -> Floats:
         return np.asarray((rates - self.start) @ self.root)
@@ -84,19 +91,19 @@ class Prior:
         ours, theirs = self._whitened(some), self._whitened(others)
         nearness = np.exp(-cdist(ours, theirs, "sqeuclidean") / (2 * _DEPARTURE_REACH**2))
         shared = shared_stages(some, others) / len(self.start)
-        return _combined(self.slopes(some) @ self.slopes(others).T, ours @ theirs.T, nearness, shared)
+        return self._combined(self.slopes(some) @ self.slopes(others).T, ours @ theirs.T, nearness, shared)
 
     def variance(self, rates: Floats) -> Floats:
         """[hypotheses, schedules]"""
         ones = np.ones(len(rates))
-        return _combined((self.slopes(rates) ** 2).sum(1), self.height(rates), ones, ones)
+        return self._combined((self.slopes(rates) ** 2).sum(1), self.height(rates), ones, ones)
 
-
-def _combined(of_bottom: Floats, products: Floats, nearness: Floats, shared: Floats) -> Floats:
-    """The covariance's terms, weighed for each hypothesis. Runs that begin alike share some of their luck."""
-    of_shape = (_CURVATURE_SD * products) ** 2 + _DEPARTURE_SD**2 * nearness
-    scales = np.column_stack([_DEPTHS**2, (_DEPTHS * _MISFITS) ** 2, _DEPTHS * _LUCKS**2])
-    return np.asarray(np.tensordot(scales, np.stack([of_bottom, of_shape, shared**_LUCK_POWER]), 1) + _LEVEL_SD**2)
+    def _combined(self, of_bottom: Floats, products: Floats, nearness: Floats, shared: Floats) -> Floats:
+        """The covariance's terms, weighed for each hypothesis. Runs that begin alike share some of their luck."""
+        of_shape = (_CURVATURE_SD * products) ** 2 + _DEPARTURE_SD**2 * nearness
+        misfits, lucks = self.roughness * _MISFITS, self.roughness * _LUCKS
+        scales = np.column_stack([_DEPTHS**2, (_DEPTHS * misfits) ** 2, _DEPTHS * lucks**2])
+        return np.asarray(np.tensordot(scales, np.stack([of_bottom, of_shape, shared**_LUCK_POWER]), 1) + _LEVEL_SD**2)
 
 
 def _gaps(losses: Floats) -> Floats:

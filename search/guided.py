@@ -1,21 +1,19 @@
 """The default sampler: the most expected improvement for each stage that must be trained."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from optuna import Study
-from optuna.distributions import BaseDistribution, FloatDistribution
-from optuna.samplers import BaseSampler, TPESampler
-from optuna.study import StudyDirection
-from optuna.trial import FrozenTrial, TrialState
-from scipy.spatial.distance import cdist
+from optuna.distributions import BaseDistribution
+from optuna.trial import FrozenTrial
 
 from dropout_decay.schedules.errors import InputError
 from dropout_decay.schedules.family import Family, Range
 from dropout_decay.schedules.schedule import HIGHEST_RATE, RATE_DECIMALS, Stage
-from dropout_decay.search.belief import Belief, Floats, Prior, positions, shared_stages
+from dropout_decay.search.base_sampler import RangesSampler
+from dropout_decay.search.belief import Floats, Prior, positions, shared_stages
 from dropout_decay.search.candidates import branches, even_levels, moves, one_stage_changes, snap
+from dropout_decay.search.history import History
 
 Values = dict[str, float]
 
@@ -25,52 +23,17 @@ _N_SHORTLISTED = 24
 _N_CLIMBS, _N_CLIMBERS = 2, 4
 _N_ROUNDS = 3
 _MOST_OF_THE_WAY = 0.95
-# A regression needs every stage to vary, so after the opening no first rate may hold more than this share.
-_OPENING, _LARGEST_SHARE = 8, 2 / 3
-_HAIR = 0.004  # a schedule this near another in every stage shows luck, not the surface
 
 _FORMULA_VOTE = 0.25
 _NEAR = 0.4  # decades of the formula's two ratios
 _START_RATES = Range(0.0, HIGHEST_RATE)
 
 
-class _History:
-    """A study's trials as schedules, and the worth of adding another."""
-
-    def __init__(self, trials: Sequence[FrozenTrial], rates: Floats, prior: Prior) -> None:
-        def among(*states: TrialState) -> list[int]:
-            return [index for index, trial in enumerate(trials) if trial.state in states]
-
-        self.rates, self.seen = rates, set(map(tuple, rates.tolist()))
-        self.trained = rates[among(TrialState.COMPLETE, TrialState.RUNNING)]
-        self.has_batch_mates = bool(among(TrialState.RUNNING))
-        finished = among(TrialState.COMPLETE)
-        losses = np.array([trials[index].value for index in finished], dtype=float)
-        # A pruned trial's value is an early loss, and those mislead: it is known only to have been tried.
-        unfinished = among(TrialState.RUNNING, TrialState.PRUNED, TrialState.FAIL)
-        self.belief = Belief(prior, rates[finished], losses, rates[unfinished])
-        self.finished_belief = Belief(prior, rates[finished], losses, rates[:0])
-
-    def n_cached(self, rates: Floats) -> Floats:
-        return np.asarray(shared_stages(rates, self.trained).max(1, initial=0))
-
-    def ranked(self, rates: Floats) -> list[int]:
-        """The indices of the schedules that are new, best first and each once."""
-        places = {row: index for index, row in enumerate(map(tuple, rates.tolist())) if row not in self.seen}
-        indices = np.array(list(places.values()), dtype=int)
-        new = rates[indices]
-        scores = self.belief.log_improvement(new) - np.log(new.shape[1] - self.n_cached(new))
-        n_alike, n_trained = (new[:, :1] == self.trained[:, 0]).sum(1), len(self.trained)
-        is_crowded = (n_trained >= _OPENING) & (n_alike > _LARGEST_SHARE * n_trained)
-        is_near_copy = (cdist(new, self.rates, "chebyshev") < _HAIR).any(1)
-        return list(indices[np.lexsort((-scores, is_crowded, is_near_copy))])
-
-
-class GuidedSampler(BaseSampler):
+class GuidedSampler(RangesSampler):
     """Searches a family from `start_rates` outwards. A proposal depends on the seed and the study's trials alone.
 
     `levels` are the rates that it may propose, besides those in a beginning copied from an earlier trial.
-    They bind only families that set rates directly. Parameters that are not the family's are left to TPE.
+    They bind only families that set rates directly.
     """
 
     def __init__(
@@ -84,14 +47,13 @@ class GuidedSampler(BaseSampler):
     ) -> None:
         if len(start_rates) != len(stages):
             raise InputError(f"The start has {len(start_rates)} rates for {len(stages)} stages. Give one for each.")
-        self._family, self._stages, self._ranges = family, stages, family.ranges(stages)
-        self._prior, self._seed, self._others = Prior(start_rates), seed, TPESampler(seed=seed)
+        super().__init__(family.ranges(stages), seed)
+        self._family, self._stages, self._prior = family, stages, Prior(start_rates)
         self._may_leave_levels = levels is None or not family.sets_rates
         self._levels = self._levels_in_reach(levels) if family.sets_rates else np.empty(0)
 
     def _levels_in_reach(self, levels: Sequence[float] | None) -> Floats:
-        extremes = self._rates(self._nearest(np.outer([0, 0.99], np.ones(len(self._stages)))))
-        reach = Range(float(extremes.min()), float(extremes.max()))
+        reach = self._family.reach(self._stages)
         wanted = np.unique(np.round(even_levels(reach) if levels is None else levels, RATE_DECIMALS))
         if not len(kept := wanted[(reach.low <= wanted) & (wanted <= reach.high)]):
             raise InputError(f"No level of {wanted.tolist()} is within the family's rates, {list(reach)}.")
@@ -104,30 +66,16 @@ class GuidedSampler(BaseSampler):
     def _nearest(self, rates: Floats) -> list[Values]:
         return [self._family.nearest(row, self._stages) for row in rates.tolist()]
 
-    def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
-        if study.directions != [StudyDirection.MINIMIZE]:
-            raise InputError('The guided sampler minimises one loss. Create the study with direction="minimize".')
-        return {name: FloatDistribution(*bounds) for name, bounds in self._ranges.items()}
-
-    def sample_independent(
-        self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
-    ) -> Any:
-        return self._others.sample_independent(study, trial, param_name, param_distribution)
-
     def sample_relative(self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]) -> Values:
-        trials = [other for other in study.get_trials(deepcopy=False) if self._ranges.keys() <= other.params.keys()]
-        if not trials:
+        if not (trials := self._asked_trials(study)):
             start = self._prior.start[None]
             return self._nearest(start if self._may_leave_levels else self._onto_levels(start, start[:0]))[0]
-        history = _History(trials, self._rates(other.params for other in trials), self._prior)
-        leaders = [
-            {name: trials[int((history.rates == rates).all(1).argmax())].params[name] for name in self._ranges}
-            for rates in history.belief.leaders(_N_PARENTS)
-        ]
+        history = History(trials, self._rates(other.params for other in trials), self._prior)
+        leaders = history.leaders(_N_PARENTS, self._ranges)
         # When nothing new is left, the best schedule again costs nothing.
         return next(self._proposals(history, leaders), leaders[0])
 
-    def _proposals(self, history: _History, leaders: list[Values]) -> Iterator[Values]:
+    def _proposals(self, history: History, leaders: list[Values]) -> Iterator[Values]:
         """New points. Each source is drawn on only when those before it have run dry."""
         rng = np.random.default_rng(self._seed)
         if history.has_batch_mates:
@@ -142,12 +90,12 @@ class GuidedSampler(BaseSampler):
             static = np.outer(self._levels, np.ones(len(self._stages)))
             yield from self._best_on_levels(np.vstack([drawn[history.ranked(drawn)[:_N_SHORTLISTED]], static]), history)
             # Such steps lead from any schedule on the levels to any other, so this finds the last new one.
-            for parent in history.rates[::-1]:
+            for parent in history.points[::-1]:
                 yield from self._best_on_levels(one_stage_changes(parent[None], self._levels), history)
         if self._may_leave_levels:
             yield from self._best_by_moves(leaders, history, rng)
 
-    def _towards_one_bottom(self, history: _History, parents: Floats, rng: np.random.Generator) -> Iterator[Values]:
+    def _towards_one_bottom(self, history: History, parents: Floats, rng: np.random.Generator) -> Iterator[Values]:
         """For a batch, whose trials must differ widely: expected improvement would fill it with small, cheap steps.
 
         Each trial aims at its own draw of the bottom, by the cheapest branch that gets most of the way there.
@@ -172,13 +120,13 @@ class GuidedSampler(BaseSampler):
         is_copied = np.arange(rates.shape[1]) < shared_stages(rates, earlier).max(1, initial=0, keepdims=True)
         return np.where(is_copied, rates, snap(rates, self._levels))
 
-    def _best_on_levels(self, wanted: Floats, history: _History) -> Iterator[Values]:
+    def _best_on_levels(self, wanted: Floats, history: History) -> Iterator[Values]:
         rates = self._onto_levels(wanted, history.trained)
         points = self._nearest(rates)
         is_reached = (self._rates(points) == rates).all(1)
         return (points[index] for index in history.ranked(rates) if is_reached[index])
 
-    def _best_by_moves(self, leaders: list[Values], history: _History, rng: np.random.Generator) -> list[Values]:
+    def _best_by_moves(self, leaders: list[Values], history: History, rng: np.random.Generator) -> list[Values]:
         """Rounds of random steps in the parameters, each from the best points of the round before."""
         best: list[Values] = []
         for _ in range(_N_ROUNDS):

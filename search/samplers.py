@@ -15,6 +15,7 @@ from dropout_decay.schedules.files import content_hash
 from dropout_decay.schedules.schedule import Stage
 from dropout_decay.schedules.space import Space
 from dropout_decay.search.guided import GuidedSampler
+from dropout_decay.search.joint import JointSampler
 from dropout_decay.search.settings import SearchSettings
 
 LARGEST_GRID = 100_000
@@ -57,11 +58,12 @@ class Samplers:
 
     def for_trial(self, number: int) -> samplers.BaseSampler:
         settings, ranges, seed = self.settings, self.space.ranges(self.stages), self._seed(number)
-        # The guided sampler models one cell's loss in its rates. Anything wider is left to Optuna's GP.
-        has_rates_alone = settings.scope == "cell" and ranges == self.space.family.ranges(self.stages)
         match settings.sampler:
-            case "guided" if has_rates_alone:
-                return GuidedSampler(self.space.family, self.stages, self.centre, seed=seed)
+            # The guided belief is about one cell's loss, so a shared search is left to Optuna's GP.
+            case "guided" if settings.scope == "cell":
+                if ranges == self.space.family.ranges(self.stages):
+                    return GuidedSampler(self.space.family, self.stages, self.centre, seed=seed)
+                return JointSampler(self.space, self.stages, self.centre, seed=seed)
             case "guided" | "gp":
                 return samplers.GPSampler(seed=seed, n_startup_trials=settings.batch)
             case "tpe":

@@ -7,13 +7,13 @@ from itertools import chain
 from statistics import fmean
 
 import optuna
-from optuna.distributions import BaseDistribution, FloatDistribution
 from optuna.trial import FrozenTrial, TrialState
 
 from dropout_decay.model.run import Losses
 from dropout_decay.schedules.errors import InputError
 from dropout_decay.schedules.schedule import Schedule
 from dropout_decay.search.annotations import describe_study, describe_trial, draw_leaders
+from dropout_decay.search.base_sampler import distributions_of
 from dropout_decay.search.budget import Budget
 from dropout_decay.search.cell import Cell
 from dropout_decay.search.ledger import Role
@@ -47,11 +47,10 @@ class Search:
     ) -> None:
         self.cells, self.settings, self.runner, self.storage = cells, settings, runner, storage.trials
         self.is_control, self.patiently = is_control, storage.database.patiently
-        self.space = settings.space.static_control() if is_control else settings.space
-        self.stages, self.ranges = cells[0].stages, self.space.ranges(cells[0].stages)
-        self.distributions: dict[str, BaseDistribution] = {
-            name: FloatDistribution(*bounds, log=name == "lr") for name, bounds in self.ranges.items()
-        }
+        self.stages = cells[0].stages
+        self.space = settings.space.static_control(self.stages) if is_control else settings.space
+        self.ranges = self.space.ranges(self.stages)
+        self.distributions = distributions_of(self.ranges)
         if any(len(cell.stages) != len(self.stages) for cell in cells):
             raise InputError('With scope = "shared", every cell must have the same number of stages.')
         subject = runner.register(cells[0]) if len(cells) == 1 else f"all {len(cells)} cells"

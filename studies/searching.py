@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dropout_decay.schedules.code_fingerprint import code_fingerprint
 from dropout_decay.schedules.families import OWN_FAMILIES
@@ -46,6 +46,7 @@ class SearchReport(Displayable):
     stages_trained: int
     stages_reused: int
     output_dir: Path
+    notes: list[str]
 
 
 def _definition(settings: SearchSettings, cells: Sequence[Cell]) -> dict[str, object]:
@@ -100,9 +101,13 @@ def _summary(search: Search, winner: Winner) -> SearchedStudy:
     )
 
 
-def _against_control(
-    search: Search, winner: Winner, control: Search, study: Study
-) -> tuple[SearchedStudy, list[Comparison]]:
+class _Outcome(NamedTuple):
+    studies: list[SearchedStudy]
+    comparisons: list[Comparison]
+    notes: list[str]
+
+
+def _against_control(search: Search, winner: Winner, control: Search, study: Study) -> _Outcome:
     """Tune the static control for as many trials as the joint search had, and compare their winners."""
     settings, runner, n_trials = study.search, search.runner, len(search.trials())
     control.expect(n_trials - (settings.most_trials or 0))
@@ -114,7 +119,13 @@ def _against_control(
         schedules = {"joint": search.schedule(winner.trial, cell), "tuned_static": control.schedule(rival.trial, cell)}
         return compare(runner, cell, schedules, seeds)
 
-    return _summary(control, rival), list(chain(*runner.trainer.for_each(compare_in, search.cells)))
+    notes = [
+        f"{control.name}: its best {name} is at an end of its range ({end:g}), so a better control may lie beyond, "
+        "and the gain over it may be overstated. Widen the range."
+        for name, end in control.space.at_edges(rival.trial.params, control.stages)
+    ]
+    comparisons = list(chain(*runner.trainer.for_each(compare_in, search.cells)))
+    return _Outcome([_summary(search, winner), _summary(control, rival)], comparisons, notes)
 
 
 def search_in(job: Job, study: Study, cells: Sequence[Cell]) -> SearchReport:
@@ -125,7 +136,7 @@ def search_in(job: Job, study: Study, cells: Sequence[Cell]) -> SearchReport:
     seconds = 60 * (settings.minutes or math.inf) / (len(groups) if in_turn else 1) / (1 + settings.knobs.is_joint)
     neighbours: list[tuple[Sequence[Stage], Sequence[float], Sequence[float]]] = []
 
-    def search_group(group: Sequence[Cell]) -> tuple[list[SearchedStudy], list[Comparison]]:
+    def search_group(group: Sequence[Cell]) -> _Outcome:
         stages, start = group[0].stages, settings.start_rates(group[0].stages)
         centre = (
             neighbour_start(start, stages, neighbours if in_turn else []) if settings.sampler == "guided" else start
@@ -135,15 +146,14 @@ def search_in(job: Job, study: Study, cells: Sequence[Cell]) -> SearchReport:
         searched = _summary(search, winner := name_winner(search))
         neighbours.append((stages, start, searched.schedule["dropout"]))
         if not settings.knobs.is_joint:
-            return [searched], []
+            return _Outcome([searched], [], [])
         control = Search(group, settings, start, runner, storage, name_prefix=job.study_prefix, is_control=True)
-        tuned, comparisons = _against_control(search, winner, control, study)
-        return [searched, tuned], comparisons
+        return _against_control(search, winner, control, study)
 
     with open_storage(job.folder, job.server) as storage:
-        studies, comparisons = zip(*runner.trainer.for_each(search_group, groups), strict=True)
-    counts = runner.stages_trained, runner.stages_reused
-    report = SearchReport(list(chain(*studies)), list(chain(*comparisons)), *counts, job.folder)
+        outcomes = runner.trainer.for_each(search_group, groups)
+    studies, comparisons, notes = (list(chain(*parts)) for parts in zip(*outcomes, strict=True))
+    report = SearchReport(studies, comparisons, runner.stages_trained, runner.stages_reused, job.folder, notes)
     job.record_report("search.json", report)
     return report
 

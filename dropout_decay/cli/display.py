@@ -126,6 +126,7 @@ def search(report: SearchReport) -> None:
     for comparison in report.comparisons:
         print(f"\n{comparison.corpus}, {comparison.model}: the joint winner, on fresh seeds. Against:")
         _gains([comparison])
+    notes(report.notes)
     _closing(report)
     _dashboard_hint(report.output_dir)
 

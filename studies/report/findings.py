@@ -79,6 +79,7 @@ def read_findings(folder: Path) -> Findings:
     if holdout and len(holdouts) < len(holdout.cells):
         notes.append("Left out of this report: results in holdout.json that this folder's runs do not bear out.")
     notes += holdout.notes if holdout and holdouts else []
+    notes += search.notes if search and joint else []
 
     tried = [NamedFormula(of["name"], Formula(**of["formula"])) for of in ledger.facts("holdout").values()]
     known = [*([NamedFormula("formula.json", frozen.formula)] if frozen else []), *reversed(tried)]

@@ -45,13 +45,13 @@ class StoredCell(BaseModel):
 class Summary(BaseModel):
     format_version: int
     comparisons: list[StoredComparison]
+    notes: list[str] = []
 
 
 class HoldoutSummary(Summary):
     cells: list[StoredCell]
     claim_seeds: list[int]
     selection_seeds: list[int]
-    notes: list[str]
 
 
 class StoredStudy(BaseModel):

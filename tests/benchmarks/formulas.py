@@ -14,6 +14,11 @@ import tempfile
 from dropout_decay import holdout
 
 
+def sizes_of(cell):
+    model, cap, steps = cell.split("/")
+    return {"model": model, "stream_token_caps": [int(cap) << stage for stage in range(5)], "stage_steps": int(steps)}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("formula")
@@ -32,8 +37,8 @@ def main():
         settings["output_dir"] = settings["output_dir"] or scratch
         for corpus in corpora:
             for cell in cells:
-                model, cap, steps = cell.split("/")
-                sizes = {"models": model, "stream_token_caps": [int(cap) << i for i in range(5)], "stage_steps": steps}
+                sizes = sizes_of(cell)
+                sizes["models"] = sizes.pop("model")
                 published, ours = (
                     holdout(of, study, corpus=corpus, **sizes, **settings) for of in ("published", formula)
                 )

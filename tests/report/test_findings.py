@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from dropout_decay import InputError, holdout, load_formula, run_search
+from dropout_decay import InputError, holdout, load_formula, load_study, run_search
 from dropout_decay.model.run import Run
 from dropout_decay.schedules.schedule import Schedule
 from dropout_decay.search.ledger import Ledger
@@ -145,6 +145,15 @@ def test_a_joint_search_over_shared_cells(workspace, tmp_path):
     assert words(report.output_dir).startswith("On the corpus that was searched, the joint schedule beat")
     assert findings.unfinished == []
     assert {"progress", "control-progress"} <= set(figures(report.output_dir))
+
+
+def test_a_control_at_the_end_of_its_range_is_noted(tiny, tmp_path, cli):
+    study = load_study(tiny)
+    search = study.search.replace(knobs={"lr": (1e-4, 2e-4)}, trials=8, leaders=0)
+    report = run_search(study.replace(cells=(), search=search), output_dir=tmp_path / "out")
+    (note,) = (note for note in report.notes if "its best lr is at an end of its range (0.0002)" in note)
+    assert note in words(report.output_dir)
+    assert note in cli("search", tmp_path / "out/study.resolved.toml", "--output-dir", "out")
 
 
 def test_gains_from_run_are_no_claim(tmp_path):
