@@ -55,6 +55,11 @@ def resolve(command: Command, study: StudySource | None, **settings: Any) -> Res
             raise InputError(
                 f"Unknown setting {name!r}. {suggestion(name, [*_PLACES[command], *Placement.model_fields])}"
             )
+        if command in ("search", "calibrate") and base.cells and all(name in of for of in content["cells"]):
+            raise InputError(
+                f"Every cell of this study sets its own {name}, so yours would change no search. "
+                "Save the study with --print-toml, and change its cells."
+            )
         *tables, key = _PLACES[command][name]
         table = content
         for inner in tables:

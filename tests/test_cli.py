@@ -43,6 +43,12 @@ def test_bad_flags_exit_2_before_anything_is_written(cli, tiny, tmp_path, flags,
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.parametrize("command", ["search", "calibrate"])
+def test_a_flag_that_every_cell_would_ignore_is_refused(cli, command):
+    assert "sets its own stage_steps" in cli(command, "quick", "--stage-steps", 5, status=2)
+    assert "batch_size = 5" in cli(command, "quick", "--batch-size", 5, "--print-toml")
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
