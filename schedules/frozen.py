@@ -32,7 +32,7 @@ _PUBLISHED_STAGES = [
 
 
 class CorpusRecord(Record):
-    """A bare results table gives only the name."""
+    """A bare results table gives only the name. Text that cells read as different tokens has no one fingerprint."""
 
     name: str
     fingerprint: str | None = None
@@ -40,7 +40,9 @@ class CorpusRecord(Record):
     passages: str = ""  # 64-bit hashes, little-endian, in base 64
 
     @classmethod
-    def of(cls, name: str, fingerprint: str, identity: str | None, passage_hashes: Iterable[SupportsInt]) -> Self:
+    def of(
+        cls, name: str, fingerprint: str | None, identity: str | None, passage_hashes: Iterable[SupportsInt]
+    ) -> Self:
         hashes = list(map(int, passage_hashes))
         packed = base64.b64encode(struct.pack(f"<{len(hashes)}Q", *hashes)).decode()
         return cls(name=name, fingerprint=fingerprint, identity=identity, passages=packed)

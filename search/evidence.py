@@ -96,6 +96,18 @@ def _cell_runs(name: str, corpus: str, rows: pd.DataFrame, notes: list[str]) -> 
     return cell
 
 
+def _one_for_each_text(corpora: Sequence[CorpusRecord]) -> list[CorpusRecord]:
+    """Cells that read one corpus to different lengths would each repeat most of the others' passages."""
+    by_text: dict[object, list[CorpusRecord]] = {}
+    for corpus in corpora:
+        by_text.setdefault((corpus.name, corpus.identity) if corpus.passages else corpus, []).append(corpus)
+    merged = []
+    for first, *others in by_text.values():
+        hashes = sorted({passage for corpus in (first, *others) for passage in corpus.passage_hashes()})
+        merged.append(CorpusRecord.of(first.name, None, first.identity, hashes) if others else first)
+    return merged
+
+
 def gather(sources: Sequence[Path], encoding: str = "utf-8-sig", only: Collection[str] | None = None) -> Evidence:
     """`only` keeps the search trials of those cells."""
     evidence, frames = Evidence(), []
@@ -146,4 +158,5 @@ def gather(sources: Sequence[Path], encoding: str = "utf-8-sig", only: Collectio
                 protocol_fingerprint=_label(rows, "protocol_fingerprint"),
             )
         )
+    evidence.corpora = _one_for_each_text(evidence.corpora)
     return evidence

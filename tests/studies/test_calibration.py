@@ -1,7 +1,8 @@
 import pytest
 
-from dropout_decay import calibrate, fit, load_formula, load_study, prepare, status
+from dropout_decay import calibrate, fit, load_formula, load_study, prepare, run, status
 from dropout_decay.model.stack import Stack
+from dropout_decay.search.evidence import gather
 from dropout_decay.studies.calibration import check_calibration
 from dropout_decay.studies.study import preset_names
 from tests.support import strict_json
@@ -34,6 +35,16 @@ def test_fit_alone_gives_the_same_formula_and_leaves_out_the_holdout(calibration
     assert (report.fitted, report.n_cells) == (calibration.fit.fitted, 3)
 
 
+def test_a_corpus_read_to_two_lengths_is_recorded_once_with_the_passages_of_both(tiny, tmp_path):
+    short = {"stream_token_caps": [200, 400], "dropout_rates": [0, 0.1, 0.2, 0.3], "seeds": [1], "stage_steps": 2}
+    long = short | {"stream_token_caps": [200, 4000]}
+    folders = [run(tiny, **sizes, output_dir=tmp_path / name).output_dir for name, sizes in (("a", short), ("b", long))]
+    first, second = (set(gather([folder]).corpora[0].passage_hashes()) for folder in folders)
+    (both,) = gather(folders).corpora
+    assert first != second
+    assert both.passage_hashes() == sorted(first | second)
+
+
 def test_status_counts_the_runs(calibration):
     found = status(calibration.output_dir)
     assert [(of.role, of.runs_finished) for of in found.cells if of.role != "selection"] == [
@@ -43,7 +54,7 @@ def test_status_counts_the_runs(calibration):
     assert found.formula == calibration.formula
 
 
-@pytest.mark.parametrize("name", ["quick", "laptop", "reference"])
+@pytest.mark.parametrize("name", ["quick", "laptop", "desktop", "reference"])
 def test_the_calibration_presets_can_identify_a_formula(name):
     study = load_study(name)
     check_calibration(study)
