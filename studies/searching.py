@@ -23,6 +23,11 @@ from dropout_decay.studies.job import Job, open_job, prepare_cells
 from dropout_decay.studies.placement import Placement
 from dropout_decay.studies.study import Study
 
+_LUCK_OF_THE_SEARCH = (
+    "An interval compares the two winners, and leaves out the luck of the searches that found them, which can "
+    "reverse the verdict. Repeat the search with other study seeds before concluding that scheduling helps or hurts."
+)
+
 
 @dataclass(frozen=True)
 class SearchedStudy:
@@ -153,6 +158,8 @@ def search_in(job: Job, study: Study, cells: Sequence[Cell]) -> SearchReport:
     with open_storage(job.folder, job.server) as storage:
         outcomes = runner.trainer.for_each(search_group, groups)
     studies, comparisons, notes = (list(chain(*parts)) for parts in zip(*outcomes, strict=True))
+    if comparisons:
+        notes.append(_LUCK_OF_THE_SEARCH)
     report = SearchReport(studies, comparisons, runner.stages_trained, runner.stages_reused, job.folder, notes)
     job.record_report("search.json", report)
     return report

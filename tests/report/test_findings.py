@@ -143,6 +143,7 @@ def test_a_joint_search_over_shared_cells(workspace, tmp_path):
     ]
     assert [claim.candidate.loss for claim in findings.joint] == [of.loss for of in report.comparisons]
     assert words(report.output_dir).startswith("On the corpus that was searched, the joint schedule beat")
+    assert words(report.output_dir).count("leaves out the luck of the searches") == 1
     assert findings.unfinished == []
     assert {"progress", "control-progress"} <= set(figures(report.output_dir))
 
