@@ -1,5 +1,7 @@
 """A worker that a job starts on its own machine. It reads its assignment from stdin, and dies when that closes."""
 
+import atexit
+import gc
 import json
 import os
 import sys
@@ -13,6 +15,7 @@ def _die_with_the_job() -> None:
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # the job waits for this process, which need not collect garbage as it ends
     assignment = json.loads(sys.stdin.readline())
     threading.Thread(target=_die_with_the_job, daemon=True).start()
 

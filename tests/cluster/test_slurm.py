@@ -70,39 +70,32 @@ def cluster(tmp_path_factory):
         slurm("scancel", "--me")
 
 
-@pytest.mark.parametrize(
-    "disturbance",
-    ["srun --partition=urgent --cpus-per-task=2 true", "scancel --me --signal=USR2"],
-    ids=["pre-emption", "the warning of a time limit"],
-)
-def test_an_array_is_requeued_and_finishes_the_job(start, tiny, postgres, tmp_path, disturbance):
-    settings, out = {"dropout_rates": [0.1, 0.2], "seeds": [1], "stage_steps": 1800, "device": "cpu"}, tmp_path / "out"
-    flags = [
-        "--dropout-rates",
-        0.1,
-        0.2,
-        "--seeds",
-        1,
-        "--stage-steps",
-        1800,
-        "--device",
-        "cpu",
-        "--cache-dir",
-        "cache",
-    ]
+PRE_EMPTION = "srun --partition=urgent --cpus-per-task=2 true"
+TIME_LIMIT_WARNING = "scancel --me --signal=USR2"
+
+
+def test_an_array_is_requeued_after_each_disturbance_and_finishes_the_job(start, tiny, postgres, tmp_path):
+    settings, out = {"dropout_rates": [0.1, 0.2], "seeds": [1], "stage_steps": 1200, "device": "cpu"}, tmp_path / "out"
+    flags = ["--dropout-rates", 0.1, 0.2, "--seeds", 1, "--stage-steps", 1200, "--device", "cpu"]
     cluster = ["--storage", postgres.url, "--workers", 2, "--slurm", "partition=spare", "time=30", "comment=it's ours"]
-    job = start("run", tiny, *flags, "--output-dir", out, *cluster)
-    first = job.when(out, lambda found: [worker.runs for worker in found.workers] == [1, 1]).workers
-    array = slurm("squeue", "--noheader", "--format=%F").split()[0]
-    subprocess.run(disturbance.split(), check=True)
-    # Slurm holds a requeued job back for two minutes.
-    wait_until(lambda: slurm("squeue", "--noheader", "--array", "--format=%T").split() == ["PENDING"] * 2, 60)
-    slurm("scontrol", "update", f"JobId={array}", "StartTime=now")
-    job.when(out, lambda found: {worker.name for worker in found.workers} - {worker.name for worker in first})
+    job, seen = start("run", tiny, *flags, "--cache-dir", "cache", "--output-dir", out, *cluster), set()
+
+    def new_at_work(found):
+        return {worker.name for worker in found.workers if worker.runs} - seen
+
+    for disturbance in (PRE_EMPTION, TIME_LIMIT_WARNING):
+        seen |= new_at_work(job.when(out, lambda found: len(new_at_work(found)) == 2))
+        array = slurm("squeue", "--noheader", "--format=%F").split()[0]
+        subprocess.run(disturbance.split(), check=True)
+        # Slurm holds a requeued job back for two minutes.
+        wait_until(lambda: slurm("squeue", "--noheader", "--array", "--format=%T").split() == ["PENDING"] * 2, 60)
+        slurm("scontrol", "update", f"JobId={array}", "StartTime=now")
+    job.when(out, new_at_work)
     job.finish()
     assert status(out).failures == []
     assert outcome(out) == outcome(run(tiny, output_dir=tmp_path / "alone", **settings).output_dir)
-    assert sum("this job is preempted" in log.read_text() for log in out.glob("logs/*.out")) == 2
+    attempts = [log.read_text().split("Starting with")[1:] for log in out.glob("logs/*.out")]
+    assert [["this job is preempted" in text for text in of_task] for of_task in attempts] == [[True, True, False]] * 2
     wait_until(lambda: not slurm("squeue", "--noheader"))
     for path in filter(lambda path: path.is_file(), tmp_path.rglob("*")):
         assert PASSWORD[-6:].encode() not in path.read_bytes(), path
