@@ -102,11 +102,16 @@ def test_every_form_of_a_formula_gives_the_published_rates(tmp_path):
         assert followed(source, 5000, **REFERENCE)[::1000] == pytest.approx(PUBLISHED_RATES, abs=5e-4)
 
 
-def test_a_formula_keeps_its_ramp_and_says_when_it_is_out_of_range():
+def test_a_formula_says_when_it_is_out_of_range():
     with pytest.warns(ExtrapolationWarning, match="params is 17,301,504, fitted on") as caught:
-        rates = np.reshape(followed("default", 5000, **REFERENCE), (5, 1000))
+        rates = followed("default", 5000, **REFERENCE)[::1000]
     assert caught[0].filename == __file__
-    assert rates.mean(1) == pytest.approx(load_formula("default").formula.rates(Protocol(model="8x8x384").stages))
+    assert rates == pytest.approx(load_formula("default").formula.rates(Protocol(model="8x8x384").stages))
+
+
+def test_a_formula_keeps_its_ramp():
+    rates = np.reshape(followed(PUBLISHED.replace(ramp=1), 5000, **REFERENCE), (5, 1000))
+    assert rates.mean(1) == pytest.approx(PUBLISHED_RATES, abs=5e-4)
     assert rates[0, 0] < 0.001 < 0.5 < rates[0, -1]
 
 
