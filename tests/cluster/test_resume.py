@@ -12,7 +12,7 @@ from dropout_decay.model.layout import Capacity
 from dropout_decay.model.stack import Stack
 from dropout_decay.search import run_tree
 from dropout_decay.search.settings import SAMPLERS
-from tests.cluster.support import outcome, process_of, runs_finished, trials, wait_until
+from tests.cluster.support import outcome, runs_finished, trials
 
 STATUS_AFTER = {signal.SIGKILL: -signal.SIGKILL, signal.SIGTERM: 143, signal.SIGINT: 130}
 
@@ -31,17 +31,6 @@ def test_kills_at_random_moments_change_no_bit(start, longer, undisturbed, tmp_p
     assert outcome(out) == outcome(expected)
     assert trials(f"sqlite:///{out}/study.db") == trials(f"sqlite:///{expected}/study.db")
     assert [path.name for path in out.glob(".*")] == [".lock"]
-
-
-def test_workers_die_with_their_job_which_resumes_without_waiting_for_them(start, longer, undisturbed, tmp_path):
-    command, out = [*longer, "--workers", 2, "--heartbeat-seconds", 100_000], tmp_path / "out"
-    job = start(*command)
-    workers = job.when(out, lambda found: any(worker.runs for worker in found.workers)).workers
-    processes = list(map(process_of, workers))
-    job.kill()
-    wait_until(lambda: not any(process.is_running() and process.status() != "zombie" for process in processes))
-    start(*command).finish()
-    assert outcome(out) == outcome(undisturbed(workers=1))
 
 
 @pytest.mark.parametrize(("sampler", "pruner"), [*((sampler, "none") for sampler in SAMPLERS), ("random", "median")])

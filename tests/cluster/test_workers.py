@@ -75,6 +75,17 @@ def test_four_workers_on_postgres_with_one_killed_and_the_server_restarted(
         assert PASSWORD[-6:].encode() not in path.read_bytes(), path
 
 
+def test_workers_die_with_their_job_which_resumes_without_waiting_for_them(start, longer, undisturbed, tmp_path):
+    command, out = [*longer, "--workers", 2, "--heartbeat-seconds", 100_000], tmp_path / "out"
+    job = start(*command)
+    workers = job.when(out, lambda found: any(worker.runs for worker in found.workers)).workers
+    processes = list(map(process_of, workers))
+    job.kill()
+    wait_until(lambda: not any(process.is_running() and process.status() != "zombie" for process in processes))
+    start(*command).finish()
+    assert outcome(out) == outcome(undisturbed(workers=1))
+
+
 def test_a_worker_suspended_past_its_heartbeat_loses_its_runs_and_counts_none_twice(start, tiny, postgres, tmp_path):
     flags, out = [*ONE_RUN, "--stage-steps", 400, "--storage", postgres.url], tmp_path / "out"
     job = start("run", tiny, *flags, "--workers", 0, "--heartbeat-seconds", 2, "--json")
