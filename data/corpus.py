@@ -18,6 +18,14 @@ def cache_folder(chosen: Path | None) -> Path:
     return Path(chosen or platformdirs.user_cache_path("dropout-decay")).expanduser()
 
 
+def check_encoding(encoding: str) -> str:
+    try:
+        io.TextIOWrapper(io.BytesIO(), codecs.lookup(encoding).name)
+    except LookupError:
+        raise InputError(f"--encoding {encoding!r} is not a text encoding. Examples: utf-8, utf-16, cp1252.") from None
+    return encoding
+
+
 @dataclass(frozen=True)
 class Corpus:
     sources: tuple[str, ...]
@@ -25,6 +33,10 @@ class Corpus:
     encoding: str = "utf-8-sig"
     text_column: str | None = None
     """The column or key that holds the documents, if it is not called "text"."""
+    keep_order: bool = False
+    """Whether the documents come as they are stored. Otherwise they are mixed."""
+    tokenizer: str | None = None
+    """A file, a folder or a Hub name. Without one, a tokenizer is trained on the corpus."""
 
     def __post_init__(self) -> None:
         if isinstance(self.sources, str):
@@ -36,12 +48,7 @@ class Corpus:
                 f"The named corpus {min(named)} cannot be joined with other sources. "
                 f"Give it alone, or write ./{min(named)} for a path of that name."
             )
-        try:
-            io.TextIOWrapper(io.BytesIO(), codecs.lookup(self.encoding).name)
-        except LookupError:
-            raise InputError(
-                f"--encoding {self.encoding!r} is not a text encoding. Examples: utf-8, utf-16, cp1252."
-            ) from None
+        check_encoding(self.encoding)
 
     @property
     def is_named(self) -> bool:

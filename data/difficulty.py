@@ -2,7 +2,7 @@
 
 import bz2
 
-from dropout_decay.data.tokenizer import Tokenizer, Tokens
+from dropout_decay.data.tokens.tokenizer import Tokenizer, Tokens
 
 # A compressor does better on more text, so every corpus is given the same amount.
 SAMPLE_BYTES = 1 << 17

@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from dropout_decay.schedules.errors import InputError
 
@@ -22,8 +23,8 @@ DOWNLOADS = {
         repository="Salesforce/wikitext",
         revision="b08601e04326c79dfdd32d625aee71d232d685c3",
         file="wikitext-103-raw-v1/train-00001-of-00002.parquet",
-        size=156_700_942,
-        sha256="75aa65dee9de2a7c10ba1808efd2408c3f4eb008104c3ccac47f8ed19300ebdd",
+        size=157_088_770,
+        sha256="ba090ac30dbf5461e8dcbdd1a1b8e6f3cf9c2c756d64f0c1220450acd514f720",
     ),
     "tinystories": Download(
         repository="roneneldan/TinyStories",
@@ -43,27 +44,32 @@ DOWNLOADS = {
 }
 
 
-def fetch(download: Download) -> Path:
-    """The file's path in the Hub's own cache, which other programs share."""
+def fetch(download: Download, spare_folder: Path) -> Path:
+    """The file's path in the Hub's own cache. Other programs share that, so nothing in it is ever changed.
+
+    If the copy there is not the pinned one, the file is fetched into `spare_folder` instead.
+    """
     import huggingface_hub as hub
 
     repository, file, revision = download.repository, download.file, download.revision
     url = hub.hf_hub_url(repository, file, repo_type="dataset", revision=revision)
     by_hand = f"fetch {url} ({download.size:,} bytes) elsewhere and pass it with --corpus {Path(file).name}"
-    try:
-        if not hub.try_to_load_from_cache(repository, file, repo_type="dataset", revision=revision):
-            # Offline this fails at once, where the download would go on retrying.
-            hub.get_hf_file_metadata(url)
-        path = Path(hub.hf_hub_download(repository, file, repo_type="dataset", revision=revision))
-    except Exception as error:  # The Hub's HTTP and Xet clients have no base class in common.
-        cause = " ".join(str(error).split()) or type(error).__name__
-        raise InputError(f"Cannot download {repository} ({cause}). Try again, or {by_hand}.") from error
-    if fault := _fault(path, download):
-        # Left in the Hub's cache, the bad copy would be returned every time.
-        path.resolve().unlink()
-        path.unlink(missing_ok=True)
-        raise InputError(f"The download of {repository} {fault}, and was removed. Try again, or {by_hand}.")
-    return path
+    for folder in (None, spare_folder):
+        where: dict[str, Any] = {"repo_type": "dataset", "revision": revision, "cache_dir": folder}
+        try:
+            if not hub.try_to_load_from_cache(repository, file, **where):
+                # Offline this fails at once, where the download would go on retrying.
+                hub.get_hf_file_metadata(url)
+            path = Path(hub.hf_hub_download(repository, file, **where))
+        except Exception as error:  # The Hub's HTTP and Xet clients have no base class in common.
+            cause = " ".join(str(error).split()) or type(error).__name__
+            raise InputError(f"Cannot download {repository} ({cause}). Try again, or {by_hand}.") from error
+        if not (fault := _fault(path, download)):
+            return path
+    # Left there, the bad copy would be returned every time.
+    path.resolve().unlink()
+    path.unlink(missing_ok=True)
+    raise InputError(f"The download of {repository} {fault}. Try again, or {by_hand}.")
 
 
 def _fault(path: Path, download: Download) -> str | None:

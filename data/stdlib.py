@@ -18,7 +18,7 @@ _LEFT_OUT = re.compile(
     r"idlelib|tkinter|turtle.*|lib2to3|distutils|ensurepip|venv"
 )
 # Prose is the scarcer of the two, so code gets only the modules that have little of it.
-_MIN_DOCSTRING_SHARE = 0.15
+_MIN_DOCSTRING_SHARE = 0.12
 # Lexing just the comments and strings is many times quicker than parsing every module.
 # No possessive quantifiers: early releases of Python 3.11 match them wrongly.
 _COMMENT_OR_STRING = re.compile(
@@ -85,6 +85,5 @@ def function_bodies(source: str) -> Iterator[str]:
         elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             body = node.body[1:] if ast.get_docstring(node, clean=False) is not None else node.body
             if body and body[0].lineno > node.lineno:
-                # Without blank lines a body is one paragraph, and so is kept or dropped whole.
                 code = filter(str.strip, lines[body[0].lineno - 1 : node.end_lineno])
                 yield textwrap.dedent("\n".join(code))

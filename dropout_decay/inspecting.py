@@ -68,7 +68,7 @@ def inspect_probe(examples: str | Path | Iterable[Sequence[object]], runs: Runs,
     `examples` is a file, or tuples of a text, a label and perhaps a group. The settings are `pooling` and `seed`,
     and for a file `text_column`, `label_column`, `group_column` and `encoding`.
     """
-    from dropout_decay.data.labelled import given_examples, read_examples
+    from dropout_decay.data.readers.labelled import given_examples, read_examples
 
     probing = Probing(**settings)
     if isinstance(examples, str | Path):

@@ -9,8 +9,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from dropout_decay.data.streams import damaged, open_bytes
-from dropout_decay.data.tokenizer import Tokenizer
+from dropout_decay.data.readers.streams import damaged, open_bytes
+from dropout_decay.data.tokens.tokenizer import Tokenizer
 from dropout_decay.model.protocol import Protocol
 from dropout_decay.model.run import Losses, Run
 from dropout_decay.model.stack import State

@@ -15,6 +15,7 @@ from dropout_decay.schedules.schedule import Stage
 
 MOST_STAGES = 100
 MOST_STEPS = 1_000_000
+FEWEST_TOKEN_IDS = 257
 
 Positive = Annotated[Whole, Field(gt=0)]
 Count = Annotated[Whole, Field(ge=0)]
@@ -72,7 +73,9 @@ class Protocol(Record):
     stage_steps: Positive = Field(default=1000, le=MOST_STEPS, description="optimizer steps per stage")
     batch_size: Positive = Field(default=16, description="sequences per step")
     block_size: Positive = Field(default=128, description="tokens per sequence")
-    vocab_size: int = Field(default=4096, ge=257, description="byte-level BPE vocabulary")
+    vocab_size: int = Field(
+        default=4096, ge=FEWEST_TOKEN_IDS, description="byte-level BPE vocabulary; with --tokenizer, its own"
+    )
     val_tokens: Positive = Field(default=500_000, description="size of the validation split")
     lr: float = Field(default=3e-4, gt=0, description="AdamW learning rate")
     weight_decay: float = Field(default=0.1, ge=0, description="AdamW weight decay")

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dropout_decay.data.splitting import Splits
+from dropout_decay.data.tokens.splitting import Splits
 from dropout_decay.model import memory
 from dropout_decay.model.engine import Engine
 from dropout_decay.model.evaluation import claim_half, selection_half, spread_windows

@@ -5,13 +5,18 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from dropout_decay.schedules.errors import InputError
 
 GIB = 2**30
+_MOST_CHARACTERS, _MOST_LEVELS, _MOST_DIGITS = 1 << 28, 32, 100
+_LONG_NUMBER = re.compile(rf"[0-9](?<![\w/][0-9])[0-9a-fA-F_xo]{{{_MOST_DIGITS}}}")
+# Python's TOML parser takes quadratic time over such a key.
+_LONG_DOTTED_KEY = re.compile(rf"""\.(?:[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*\.){{{_MOST_LEVELS}}}""")
 
 
 @contextmanager
@@ -51,18 +56,44 @@ def content_hash(content: object) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True, allow_nan=False).encode()).hexdigest()
 
 
-def check_format_version(path: Path | str, found: object, supported: int) -> None:
-    if found != supported:
+def check_format_version(path: Path | str, found: object, newest: int) -> None:
+    if found not in range(1, newest + 1):
         raise InputError(
-            f"{path} has format version {found!r}, but this release reads version {supported}. "
+            f"{path} has format version {found!r:.40}, but this release reads up to version {newest}. "
             "Upgrade dropout-decay to open it."
         )
 
 
-def check_json_version(path: Path, supported: int) -> None:
-    """Refuse a JSON file of another version. One that is missing or damaged passes."""
+def check_json_version(path: Path, newest: int) -> None:
+    """Refuse a JSON file of a later version. One that is missing or damaged passes."""
     try:
         found = json.loads(path.read_bytes())["format_version"]
-    except (OSError, ValueError, TypeError, KeyError):
+    except (OSError, ValueError, TypeError, KeyError, RecursionError):
         return
-    check_format_version(path, found, supported)
+    check_format_version(path, found, newest)
+
+
+def read_settings(path: Path, parse: Callable[[str], Any]) -> Any:
+    """A TOML or JSON file's content, after refusing what would exhaust the parser or the code that follows it."""
+    with path.open(encoding="utf-8-sig") as file:
+        text = file.read(_MOST_CHARACTERS + 1)
+    too_deep = InputError(f"{path} is nested more than {_MOST_LEVELS} levels deep. Check that it is the right file.")
+    if len(text) > _MOST_CHARACTERS:
+        raise InputError(f"{path} has over {_MOST_CHARACTERS:,} characters. Check that it is the right file.")
+    if number := _LONG_NUMBER.search(text):
+        line = text.count("\n", 0, number.start()) + 1
+        raise InputError(f"{path}, line {line}: a number has over {_MOST_DIGITS} digits. Shorten it.")
+    if _LONG_DOTTED_KEY.search(text):
+        raise too_deep
+    try:
+        level = [content := parse(text)]
+    except RecursionError:
+        raise too_deep from None
+    for _ in range(_MOST_LEVELS + 1):
+        holders = (
+            value.values() if isinstance(value, dict) else value for value in level if isinstance(value, dict | list)
+        )
+        level = [inner for holder in holders for inner in holder]
+    if level:
+        raise too_deep
+    return content

@@ -7,18 +7,18 @@ import struct
 from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Self, SupportsInt
+from typing import Self
 
 from pydantic import model_validator
 
 from dropout_decay.schedules.errors import InputError
-from dropout_decay.schedules.files import check_format_version, content_hash, write_text
+from dropout_decay.schedules.files import check_format_version, content_hash, read_settings, write_text
 from dropout_decay.schedules.fit_summary import FitSummary
 from dropout_decay.schedules.formula import BUILT_IN_TERMS, PUBLISHED, Formula, term_values
 from dropout_decay.schedules.record import Record
 from dropout_decay.schedules.schedule import Stage
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # As near as 2,048 is to 2,000 is no extrapolation.
 _NEAR_ENOUGH = 1.05
 _SHIPPED_FOLDER = Path(__file__).with_name("shipped")
@@ -37,18 +37,19 @@ class CorpusRecord(Record):
     name: str
     fingerprint: str | None = None
     identity: str | None = None
-    passages: str = ""  # 64-bit hashes, little-endian, in base 64
+    passages: str = ""
+    lines: str | None = None
+    """Each is a sample of hashes, as `pack_hashes` writes it. Version 1 sampled no lines, nor text without spaces."""
+    files: str | None = None
+    """A hash of the files that the text was drawn from."""
 
-    @classmethod
-    def of(
-        cls, name: str, fingerprint: str | None, identity: str | None, passage_hashes: Iterable[SupportsInt]
-    ) -> Self:
-        hashes = list(map(int, passage_hashes))
-        packed = base64.b64encode(struct.pack(f"<{len(hashes)}Q", *hashes)).decode()
-        return cls(name=name, fingerprint=fingerprint, identity=identity, passages=packed)
 
-    def passage_hashes(self) -> list[int]:
-        return [value for (value,) in struct.iter_unpack("<Q", base64.b64decode(self.passages))]
+def pack_hashes(hashes: Sequence[int]) -> str:
+    return base64.b64encode(struct.pack(f"<{len(hashes)}Q", *hashes)).decode()
+
+
+def unpack_hashes(packed: str | None) -> list[int]:
+    return [value for (value,) in struct.iter_unpack("<Q", base64.b64decode(packed or ""))]
 
 
 class CellRecord(Record):
@@ -134,9 +135,11 @@ def load_formula(source: str | Path) -> FrozenFormula:
     path = _SHIPPED_FOLDER / f"{source}.json" if source in SHIPPED else Path(source).expanduser()
     path = path / "formula.json" if path.is_dir() else path
     try:
-        content = json.loads(path.read_text(encoding="utf-8-sig"))
+        content = read_settings(path, json.loads)
         recorded_hash = content.pop("content_hash")
         is_intact = recorded_hash == content_hash(content)
+    except InputError:
+        raise
     except OSError as error:
         raise InputError(
             f"Cannot read the formula {path} ({error.strerror}). Give a file that `fit` or `calibrate` "

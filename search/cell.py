@@ -1,6 +1,8 @@
 """A cell: everything about a run but its schedule and seed."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -8,17 +10,27 @@ from typing import Any, Self
 
 import numpy as np
 
-from dropout_decay.data.cache import TokenizedCorpus, prepare_tokens
 from dropout_decay.data.corpus import Corpus
+from dropout_decay.data.overlap import TextSample
+from dropout_decay.data.tokens.cache import TokenizedCorpus, prepare_tokens
 from dropout_decay.model.evaluation import claim_half, selection_half, spread_windows
 from dropout_decay.model.protocol import Protocol
 from dropout_decay.schedules.files import content_hash
-from dropout_decay.schedules.frozen import CorpusRecord
+from dropout_decay.schedules.frozen import CorpusRecord, pack_hashes
 from dropout_decay.schedules.schedule import Stage
 
 
 def cell_name(corpus_name: str, protocol: Protocol) -> str:
     return f"{corpus_name}/{protocol.shape.name}/{protocol.stream_token_caps[0]}/{protocol.stage_steps}"
+
+
+def record_corpus(
+    name: str, fingerprint: str, identity: str | None, text: TextSample, files: str | None = None
+) -> CorpusRecord:
+    passages, lines = pack_hashes(sorted(text.passages + text.unspaced)), pack_hashes(text.lines)
+    return CorpusRecord(
+        name=name, fingerprint=fingerprint, identity=identity, passages=passages, lines=lines, files=files
+    )
 
 
 class Cell(ABC):
@@ -36,6 +48,10 @@ class Cell(ABC):
     @cached_property
     @abstractmethod
     def corpus_record(self) -> CorpusRecord: ...
+
+    @cached_property
+    @abstractmethod
+    def text_sample(self) -> TextSample: ...
 
     @property
     @abstractmethod
@@ -73,7 +89,12 @@ class GptCell(Cell):
 
     @classmethod
     def prepare(
-        cls, corpus: Corpus, protocol: Protocol, cache_dir: Path | None, allow_short_corpus: bool = False
+        cls,
+        corpus: Corpus,
+        protocol: Protocol,
+        cache_dir: Path | None,
+        allow_short_corpus: bool = False,
+        begun_with: Collection[str] = (),
     ) -> Self:
         tokens = prepare_tokens(
             corpus,
@@ -82,6 +103,7 @@ class GptCell(Cell):
             val_tokens=protocol.val_tokens,
             cache_dir=cache_dir,
             allow_short_corpus=allow_short_corpus,
+            begun_with=begun_with,
         )
         return cls(protocol, tokens, corpus)
 
@@ -96,7 +118,16 @@ class GptCell(Cell):
     @cached_property
     def corpus_record(self) -> CorpusRecord:
         corpus = self.corpus
-        return CorpusRecord.of(corpus.name, corpus.fingerprint, corpus.identity, corpus.passage_hashes)
+        files = None
+        if self.source.is_named:
+            files = corpus.name
+        elif corpus.manifest and self.source.sources:
+            files = content_hash([corpus.manifest.source_version, self.source.text_column])
+        return record_corpus(corpus.name, corpus.fingerprint, corpus.identity, self.text_sample, files)
+
+    @cached_property
+    def text_sample(self) -> TextSample:
+        return self.corpus.text_sample
 
     @property
     def name(self) -> str:
@@ -110,10 +141,12 @@ class GptCell(Cell):
         return self.protocol.model_dump(mode="json") | {"corpus fingerprint": self.corpus.fingerprint}
 
     def facts(self) -> dict[str, Any]:
-        return {"protocol": self.protocol.model_dump(mode="json")}
+        return {"protocol": self.protocol.model_dump(mode="json"), "corpus_notes": self.corpus.notes}
 
     def bits_per_byte_per_nat(self, *, claim: bool = False) -> float:
         protocol = self.protocol
+        if not self.corpus.tokenizer.has_text:
+            return math.nan
         starts = spread_windows(protocol, (claim_half if claim else selection_half)(protocol), protocol.eval_batches)
         targets = self.corpus.splits.val[starts[..., None] + np.arange(1, protocol.block_size + 1)]
         return float(1 / (np.log(2) * self.corpus.token_bytes[targets].mean()))

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from dropout_decay.schedules.errors import InputError
-from dropout_decay.schedules.frozen import CellRecord, CorpusRecord
+from dropout_decay.schedules.frozen import CellRecord, CorpusRecord, pack_hashes, unpack_hashes
 from dropout_decay.schedules.schedule import Stage
 from dropout_decay.search.cell_runs import CellRuns
 from dropout_decay.search.ledger import Ledger
@@ -100,11 +100,19 @@ def _one_for_each_text(corpora: Sequence[CorpusRecord]) -> list[CorpusRecord]:
     """Cells that read one corpus to different lengths would each repeat most of the others' passages."""
     by_text: dict[object, list[CorpusRecord]] = {}
     for corpus in corpora:
-        by_text.setdefault((corpus.name, corpus.identity) if corpus.passages else corpus, []).append(corpus)
+        by_text.setdefault((corpus.name, corpus.identity) if corpus.passages or corpus.lines else corpus, []).append(
+            corpus
+        )
     merged = []
     for first, *others in by_text.values():
-        hashes = sorted({passage for corpus in (first, *others) for passage in corpus.passage_hashes()})
-        merged.append(CorpusRecord.of(first.name, None, first.identity, hashes) if others else first)
+        unions = {
+            kind: pack_hashes(
+                sorted({of for corpus in (first, *others) for of in unpack_hashes(getattr(corpus, kind))})
+            )
+            for kind in ("passages", "lines")
+            if getattr(first, kind) is not None
+        }
+        merged.append(first.replace(fingerprint=None, **unions) if others else first)
     return merged
 
 

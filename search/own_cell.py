@@ -11,7 +11,8 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
-from dropout_decay.data.overlap import hash_passages
+from dropout_decay.data.overlap import TextSample, sample_text
+from dropout_decay.data.readers.iterables import texts_of
 from dropout_decay.model.protocol import MOST_STAGES, Positive
 from dropout_decay.model.run import Losses, Run
 from dropout_decay.schedules.code_fingerprint import code_fingerprint
@@ -21,7 +22,7 @@ from dropout_decay.schedules.frozen import CorpusRecord
 from dropout_decay.schedules.record import Record
 from dropout_decay.schedules.schedule import Schedule, Stage
 from dropout_decay.search.activity import WorkerStatus, process_name
-from dropout_decay.search.cell import Cell
+from dropout_decay.search.cell import Cell, record_corpus
 from dropout_decay.search.progress import Progress
 from dropout_decay.search.trainer import Finished, Trainer, namesakes
 
@@ -42,15 +43,6 @@ class _Facts(Record):
         if len(self.stage_tokens) != len(self.unique_tokens):
             raise ValueError(f"give one stage_tokens, or one for each of the {len(self.unique_tokens)} stages.")
         return self
-
-
-def _documents(text: object) -> Iterator[str]:
-    for document in (
-        () if text is None else text if isinstance(text, Iterable) and not isinstance(text, str) else [text]
-    ):
-        if not isinstance(document, str):
-            raise InputError(f"text is the corpus as a string, or its documents as strings, not {document!r:.80}.")
-        yield document
 
 
 class OwnCell(Cell):
@@ -86,7 +78,9 @@ class OwnCell(Cell):
             raise InputError(f"unique_tokens is a list, with each stage's prefix, not {unique_tokens!r}.")
         prefixes = tuple(unique_tokens)
         self.train = train
-        self._passages = hash_passages(_documents(text))
+        if not (text is None or isinstance(text, Iterable)):
+            raise InputError(f"text is the corpus as a string, or its documents as strings, not {text!r:.80}.")
+        self._text = sample_text([] if text is None else [text] if isinstance(text, str) else texts_of(text))
         self._facts = _Facts(
             model=model,
             corpus=corpus,
@@ -112,8 +106,12 @@ class OwnCell(Cell):
 
     @cached_property
     def corpus_record(self) -> CorpusRecord:
-        name, identity = self._facts.corpus, content_hash(self._passages) if self._passages else None
-        return CorpusRecord.of(name, content_hash([name, identity]), identity, self._passages)
+        name, identity = self._facts.corpus, content_hash(self._text.passages) if self._text.passages else None
+        return record_corpus(name, content_hash([name, identity]), identity, self._text)
+
+    @cached_property
+    def text_sample(self) -> TextSample:
+        return self._text
 
     @property
     def name(self) -> str:

@@ -10,8 +10,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dropout_decay.data.delimited import HeaderNotFoundError, open_delimited
-from dropout_decay.data.streams import damaged, format_suffix, open_bytes
+from dropout_decay.data.readers.delimited import HeaderNotFoundError, open_delimited
+from dropout_decay.data.readers.streams import damaged, format_suffix, open_bytes
 from dropout_decay.schedules.errors import InputError
 from dropout_decay.schedules.files import check_format_version
 from dropout_decay.search.results import FORMAT_VERSION
@@ -27,6 +27,10 @@ _GROUPED = re.compile(r"\d{1,3}([,.' ])\d{3}(?:\1\d{3})*")
 
 def _column_name(heading: str) -> str:
     return re.sub(r"[\s_-]+", "_", heading.strip().lower())
+
+
+def _has_required_columns(headings: Iterable[str]) -> bool:
+    return set(REQUIRED) <= set(map(_column_name, headings))
 
 
 def _missing_columns(path: Path, headings: Iterable[str]) -> InputError:
@@ -48,7 +52,7 @@ def _number(text: str, *, is_whole: bool) -> float:
 
 def _read_delimited(path: Path, encoding: str) -> pd.DataFrame:
     try:
-        with open_delimited(path, lambda cells: set(REQUIRED) <= set(map(_column_name, cells)), encoding) as table:
+        with open_bytes(path) as stream, open_delimited(path, stream, _has_required_columns, encoding) as table:
             rows = {f"line {line}": [" ".join(cell.split()) for cell in cells] for line, cells in table.rows}
             return pd.DataFrame(list(rows.values()), index=list(rows), columns=table.header, dtype=object)
     except HeaderNotFoundError as error:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dropout_decay.data.corpus import cache_folder
-from dropout_decay.data.store import MANIFEST_NAME
+from dropout_decay.data.tokens.store import MANIFEST_NAME
 from dropout_decay.schedules.errors import InputError
 from dropout_decay.schedules.files import GIB
 from dropout_decay.search.cache_space import evict, stages_folder
@@ -16,7 +16,7 @@ from dropout_decay.studies.displayable import Displayable
 @dataclass(frozen=True)
 class CachePart:
     kind: str
-    """"checkpoints", "losses" or "tokens"."""
+    """"checkpoints", "losses", "tokens", "documents" or "downloads"."""
     folder: Path
     files: int
     bytes: int
@@ -46,4 +46,5 @@ def survey_cache(cache_dir: Path | None, trim_gib: float | None) -> CacheReport:
     freed = 0 if trim_gib is None else evict(stages, math.inf) - evict(stages, trim_gib * GIB)
     parts = [_measure(kind, stages / kind) for kind in ("checkpoints", "losses")]
     parts += [_measure("tokens", manifest.parent) for manifest in sorted(root.glob(f"*/{MANIFEST_NAME}"))]
+    parts += [_measure(kind, root / kind) for kind in ("documents", "downloads") if (root / kind).is_dir()]
     return CacheReport(parts, freed, root)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from dropout_decay.data.corpus import Corpus
+from dropout_decay.data.corpus import check_encoding
 from dropout_decay.schedules.errors import InputError
 from dropout_decay.schedules.fit_summary import FitSummary
 from dropout_decay.schedules.formula import Formula, check_form
@@ -39,7 +39,7 @@ def fit_and_freeze(
     if forms is not None and not forms:
         raise InputError("Give at least one form to choose from, or leave the forms out for the built-in ones.")
     candidates = None if forms is None else [check_form(names) for names in forms]
-    evidence = gather(sources, Corpus((), encoding).encoding, only)
+    evidence = gather(sources, check_encoding(encoding), only)
     frozen, notes = fit_formula(evidence, candidates)
     try:
         frozen.save(out)

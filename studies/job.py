@@ -58,10 +58,33 @@ def prepare_cells(wanted: Iterable[tuple[Corpus, Protocol]], placement: Placemen
     """Check the placement, then build the tokens: all before anything trains or is written."""
     pairs = list(wanted)
     check_placement(placement, [protocol for _, protocol in pairs])
+    earlier = _version_1_corpora(placement.output_dir)
+    fingerprints = {fingerprint for _, _, fingerprint in earlier}
     # The largest first, so that the smaller caps find their tokens cached.
     largest_first = sorted(pairs, key=lambda pair: -pair[1].stream_token_caps[-1])
-    cells = {pair: GptCell.prepare(*pair, placement.cache_dir) for pair in largest_first}
+    cells = {pair: GptCell.prepare(*pair, placement.cache_dir, begun_with=fingerprints) for pair in largest_first}
+    for (corpus, protocol), cell in cells.items():
+        was_here = any(of[:2] == (corpus.name, protocol.fingerprint) for of in earlier)
+        if was_here and corpus.sources and cell.corpus.fingerprint not in fingerprints:
+            raise InputError(
+                f"{placement.output_dir} cannot be resumed. An earlier release began it, which made other tokens of "
+                f"{corpus.name}: it did not mix documents, nor keep shared passages out of validation. Those tokens "
+                "are not in this cache, or the corpus has changed. Give the --cache-dir that holds them, or begin "
+                "again with another --output-dir. `report`, `status` and `fit` still work on this folder."
+            )
     return [cells[pair] for pair in pairs]
+
+
+def _version_1_corpora(output_dir: Path | None) -> set[tuple[str, str, str]]:
+    """The corpus, protocol and tokens of each cell that was begun on a cache of version 1."""
+    if not (output_dir and (output_dir.expanduser() / ledger.FILE_NAME).is_file()):
+        return set()
+    cells = ledger.Ledger(output_dir.expanduser(), create=True).facts("cell").values()
+    return {
+        (cell["corpus"], Protocol(**cell["protocol"]).fingerprint, cell["corpus_fingerprint"])
+        for cell in cells
+        if "protocol" in cell and "corpus_notes" not in cell
+    }
 
 
 @dataclass(frozen=True)
@@ -169,3 +192,5 @@ def open_job(
         for cell in cells:
             runner.register(cell)
         yield Job(folder, runner, server, f"{name}: " if server else "")
+    for corpus in {cell.corpus.folder: cell.corpus for cell in cells if isinstance(cell, GptCell)}.values():
+        progress.notify(f"{corpus.name}: {' '.join(corpus.notes)}")

@@ -3,16 +3,17 @@
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from dropout_decay.data.readers.iterables import is_documents
 from dropout_decay.model.protocol import Protocol
 from dropout_decay.schedules.errors import InputError, suggestion
 from dropout_decay.studies.placement import Placement
-from dropout_decay.studies.study import Study, load_study
+from dropout_decay.studies.study import Study, load_study, with_documents_saved
 
 Command = Literal["run", "search", "calibrate", "holdout"]
 StudySource = Study | str | Path
 
 _COMMON: dict[str, tuple[str, ...]] = {
-    **{name: (name,) for name in ("corpus", "use_cached_data", "encoding", "text_column")},
+    **{name: (name,) for name in ("corpus", "use_cached_data", "encoding", "text_column", "keep_order", "tokenizer")},
     **{name: ("protocol", name) for name in Protocol.model_fields if name != "model"},
 }
 _SEARCH = _COMMON | {name: ("search", name) for name in ("trials", "minutes", "batch", "seed", "sampler", "start")}
@@ -40,14 +41,21 @@ def resolve(command: Command, study: StudySource | None, **settings: Any) -> Res
     given = {name: value for name, value in settings.items() if value is not None}
     placement = Placement(**{name: given.pop(name) for name in Placement.model_fields if name in given})
     content = base.model_dump(mode="json")
-    if given.get("corpus") and given.get("use_cached_data"):
+    has_corpus = is_documents(given.get("corpus")) or bool(given.get("corpus"))
+    if has_corpus and given.get("use_cached_data"):
         raise InputError("Give --corpus or --use-cached-data, not both.")
-    if given.get("corpus") or given.get("use_cached_data"):
+    if has_corpus or given.get("use_cached_data"):
         # The flag replaces every corpus that the command would have read.
         content |= {"corpus": [], "use_cached_data": False}
         if command == "holdout":
             content["holdout"]["corpora"] = []
         content["cells"] = _without_corpora(content["cells"])
+    if "tokenizer" in given:
+        # The flag replaces every vocabulary that the study states.
+        for table in (content["protocol"], content["holdout"]["protocol"], *content["cells"]):
+            table.pop("vocab_size", None)
+        if command == "holdout" and "vocab_size" in given:
+            content["protocol"]["vocab_size"] = given["vocab_size"]
     if "minutes" in given and "trials" not in given:
         content["search"]["trials"] = None
     for name, value in given.items():
@@ -65,7 +73,7 @@ def resolve(command: Command, study: StudySource | None, **settings: Any) -> Res
         for inner in tables:
             table = table[inner]
         table[key] = value
-    return Resolved(Study(**content), placement)
+    return Resolved(Study(**with_documents_saved(content, placement.cache_dir)), placement)
 
 
 def _without_corpora(cells: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -11,7 +11,7 @@ from dropout_decay.studies.study import Study
 _FOR_THE_GPT = {
     *Protocol.model_fields,
     *Placement.model_fields.keys() - {"output_dir"},
-    *("models", "corpus", "holdout_corpus", "use_cached_data", "encoding", "text_column"),
+    *("models", "corpus", "holdout_corpus", "use_cached_data", "encoding", "text_column", "keep_order", "tokenizer"),
 }
 
 

@@ -17,10 +17,17 @@ class PrepareReport(Displayable):
     vocab_size: int
     fingerprint: str
     folder: Path
-    difficulty: float
+    difficulty: float | None
+    """None for token ids without a tokenizer."""
+    order: str
+    """"mixed" or "kept"."""
+    set_aside_tokens: int
+    """So that validation shares no passage with training."""
+    notes: list[str]
 
 
 def prepare_corpus(study: Study, placement: Placement, allow_short_corpus: bool) -> PrepareReport:
     tokens = GptCell.prepare(study.open_corpus(), study.protocol, placement.cache_dir, allow_short_corpus).corpus
     sizes = len(tokens.splits.train), len(tokens.splits.val), tokens.tokenizer.vocab_size
-    return PrepareReport(tokens.name, *sizes, tokens.fingerprint, tokens.folder, tokens.difficulty)
+    how = tokens.order, tokens.manifest.set_aside_tokens if tokens.manifest else 0, tokens.notes
+    return PrepareReport(tokens.name, *sizes, tokens.fingerprint, tokens.folder, tokens.difficulty, *how)

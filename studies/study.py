@@ -10,10 +10,11 @@ import tomli_w
 from pydantic import BeforeValidator, Field, model_validator
 
 from dropout_decay.data.corpus import NAMED_CORPORA, Corpus
-from dropout_decay.model.protocol import Positive, Protocol, Seeds
+from dropout_decay.data.readers.iterables import is_documents, save_documents
+from dropout_decay.model.protocol import FEWEST_TOKEN_IDS, Positive, Protocol, Seeds
 from dropout_decay.schedules.errors import InputError, suggestion
 from dropout_decay.schedules.family import Rate
-from dropout_decay.schedules.files import check_format_version
+from dropout_decay.schedules.files import check_format_version, read_settings
 from dropout_decay.schedules.formula import check_form
 from dropout_decay.schedules.frozen import SHIPPED
 from dropout_decay.schedules.record import Record
@@ -21,6 +22,10 @@ from dropout_decay.search.settings import SearchSettings
 
 FORMAT_VERSION = 1
 PRESET_FOLDER = Path(__file__).parent / "presets"
+
+
+def _as_text(given: Any) -> Any:
+    return str(given) if isinstance(given, Path) else given
 
 
 def _as_texts(given: Any) -> Any:
@@ -92,18 +97,70 @@ class RunSettings(Record):
     published: Published | None = None
 
 
+def _with_tokenizers_vocabulary(fields: dict[str, Any]) -> dict[str, Any]:
+    protocol = fields.get("protocol", {})
+    stated = protocol.model_dump(exclude_unset=True) if isinstance(protocol, Protocol) else protocol
+    if not (isinstance(fields.get("tokenizer"), str | Path) and isinstance(stated, Mapping)) or "vocab_size" in stated:
+        return fields
+    from dropout_decay.data.tokens.tokenizer import Tokenizer
+
+    vocab_size = max(Tokenizer.load(str(fields["tokenizer"])).vocab_size, FEWEST_TOKEN_IDS)
+    return fields | {"protocol": {**stated, "vocab_size": vocab_size}}
+
+
+def with_documents_saved(fields: dict[str, Any], cache_dir: Path | None = None) -> dict[str, Any]:
+    """A study's fields, with the path of a file in place of each corpus that was given as its documents."""
+
+    def save(given: Any) -> Any:
+        if not is_documents(given):
+            return given
+        # A stream whose order is kept may be endless.
+        enough = _enough_characters(fields) if fields.get("keep_order") else None
+        return save_documents(given, fields.get("text_column"), cache_dir, enough)
+
+    def in_table(table: Any) -> Any:
+        if not isinstance(table, dict):
+            return table
+        saved = {key: save(table[key]) for key in ("corpus", "corpora") if key in table}
+        if isinstance(saved.get("corpora"), list | tuple):
+            saved["corpora"] = list(map(save, saved["corpora"]))
+        return table | saved
+
+    tables = {key: in_table(fields[key]) for key in ("holdout",) if key in fields}
+    if isinstance(fields.get("cells"), list | tuple):
+        tables["cells"] = list(map(in_table, fields["cells"]))
+    return dict(in_table(fields)) | tables
+
+
+def _enough_characters(fields: dict[str, Any]) -> int:
+    sizes = Study(**{key: fields[key] for key in ("protocol",) if key in fields})
+    holdout = fields.get("holdout")
+    changes: list[dict[str, Any]] = [
+        {},
+        *fields.get("cells", ()),
+        holdout.get("protocol", {}) if isinstance(holdout, dict) else {},
+    ]
+    protocols = [sizes.protocol.replace(**{key: of[key] for key in of if key != "corpus"}) for of in changes]
+    return (1 << 26) + 32 * max(of.stream_token_caps[-1] + of.val_tokens for of in protocols)
+
+
 class Study(Record):
     name: str = "study"
     corpus: Texts = ()
     use_cached_data: bool = False
     encoding: str = "utf-8-sig"
     text_column: str | None = None
+    keep_order: bool = False
+    tokenizer: Annotated[str, BeforeValidator(_as_text)] | None = None
     protocol: Protocol = Field(default_factory=Protocol)
     cells: tuple[dict[str, Any], ...] = ()
     search: SearchSettings = Field(default_factory=SearchSettings)
     fit: FitSettings = Field(default_factory=FitSettings)
     holdout: HoldoutSettings = Field(default_factory=HoldoutSettings)
     run: RunSettings = Field(default_factory=RunSettings)
+
+    def __init__(self, /, **fields: Any) -> None:
+        super().__init__(**with_documents_saved(_with_tokenizers_vocabulary(fields)))
 
     @model_validator(mode="after")
     def _protocols_are_valid(self) -> Self:
@@ -146,7 +203,9 @@ class Study(Record):
                 "No corpus is given. Pass --corpus with a file, a folder, a glob or one of "
                 f"{', '.join(NAMED_CORPORA)}; or pass --use-cached-data."
             )
-        return Corpus(tuple(texts), self.encoding, self.text_column)
+        if not texts and self.tokenizer:
+            raise InputError("--use-cached-data reads tokens with the tokenizer beside them. Leave --tokenizer out.")
+        return Corpus(tuple(texts), self.encoding, self.text_column, self.keep_order, self.tokenizer)
 
     def search_cells(self) -> list[tuple[Corpus, Protocol]]:
         cells = [(self.open_corpus(cell.get("corpus")), self._cell_protocol(i)) for i, cell in enumerate(self.cells)]
@@ -202,13 +261,16 @@ def _anchor_paths(content: dict[str, Any], folder: Path) -> None:
         for table in holders:
             if key in table:
                 table[key] = anchored(table[key])
+    # Otherwise it is a name on the Hub.
+    if isinstance(name := content.get("tokenizer"), str) and (name.endswith(".json") or Path(anchored(name)).exists()):
+        content["tokenizer"] = anchored(name)
 
 
 def load_study(source: str | Path) -> Study:
     """Read and validate a preset or a TOML file."""
     path = PRESET_FOLDER / f"{source}.toml" if source in preset_names() else Path(source).expanduser()
     try:
-        content = tomllib.loads(text := path.read_text(encoding="utf-8-sig"))
+        content = read_settings(path, tomllib.loads)
     except OSError as error:
         raise InputError(
             f"{source} is neither a preset nor a readable study file ({error.strerror}). "
@@ -217,7 +279,7 @@ def load_study(source: str | Path) -> Study:
     except UnicodeError as error:
         raise InputError(f"{path} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from error
     except tomllib.TOMLDecodeError as error:
-        lines = text.rstrip().split("\n")
+        lines = path.read_text(encoding="utf-8-sig").rstrip().split("\n")
         number = min([len(lines), *map(int, re.findall(r"at line (\d+)", str(error)))])
         raise InputError(f"{path} is not valid TOML: {error}. Mend this line: {lines[number - 1]!a}") from error
     check_format_version(path, content.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)

@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 
 from dropout_decay import Protocol
-from dropout_decay.data.splitting import Splits
+from dropout_decay.data.tokens.splitting import Splits
 from dropout_decay.model.engine import Engine
 from dropout_decay.schedules.formula import PUBLISHED
 from dropout_decay.studies.freezing import fit_and_freeze

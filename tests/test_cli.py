@@ -64,6 +64,11 @@ def test_a_flag_that_every_cell_would_ignore_is_refused(cli, command):
         ("trials = 8", 'family = "static"', "Static rates cannot"),
         ("trials = 8", "trials = ", "line 19"),
         ("second.txt", "absent.txt", "absent.txt"),
+        pytest.param("cells =", f"a = {'[' * 2000}{']' * 2000}\ncells =", "nested more than 32", id="deep"),
+        pytest.param("cells = [{}", f"cells = [{{lr = {'[' * 200}{']' * 200}}}", "nested more than 32", id="less deep"),
+        pytest.param("cells =", f"{'a.' * 50_000}a = 1\ncells =", "nested more than 32", id="dotted"),
+        pytest.param("trials = 8", f"trials = {'9' * 5000}", "over 100 digits", id="long"),
+        pytest.param("trials = 8", f"trials = 0x{'f' * 5000}", "over 100 digits", id="hexadecimal"),
         ("cells =", "format_version = 2\ncells =", "format version 2"),
     ],
 )
@@ -139,12 +144,20 @@ def test_progress_never_reads_done_while_work_is_left_and_goes_on_after_a_resume
         assert f"job {share}% done" in capsys.readouterr().err.splitlines()[0]
 
 
-def test_a_folder_says_how_much_of_it_was_read_and_how_to_leave_a_file_out(cli, tiny, tmp_path, capsys):
+def test_a_folder_says_how_much_of_it_was_read_and_how_to_leave_a_file_out(cli, tiny, tmp_path):
     (folder := tmp_path / "notes").mkdir()
     (folder / "Icon\r").write_bytes(b"\x00\xff\x00")
     for number in range(40):
         (folder / f"note {number}.txt").write_text(made_up_text(number))
-    prepare(tiny, corpus=folder)
-    assert " of 40 files, by name, are enough" in capsys.readouterr().err
+    assert " of 40 files, by name, were enough" in prepare(tiny, corpus=folder, keep_order=True).notes[-1]
     (folder / "budget.csv").write_text("item,cost\ntea,3\n")
     assert "'FOLDER/**/*.txt'" in cli("prepare", "--study", tiny, "--corpus", folder, status=2)
+
+
+def test_prepare_and_the_report_say_which_order_was_used_and_how_much_was_set_aside(cli, tiny, calibration):
+    printed = strict_json(cli("prepare", "--study", tiny, "--keep-order", "--json"))
+    assert (printed["order"], printed["set_aside_tokens"]) == ("kept", 0)
+    assert "first: The documents were mixed" in (calibration.output_dir / "report.html").read_text(encoding="utf-8")
+    for preset in ("wikitext103", "tinystories", "tinystories-low", "model-size", "deep-narrow", "wide"):
+        assert "keep_order = true" in cli("run", preset, "--print-toml")
+    assert "keep_order = false" in cli("run", "wide", "--no-keep-order", "--print-toml")

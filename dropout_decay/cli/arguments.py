@@ -56,6 +56,10 @@ def _add_corpus(parser: Parser, several: str = "read as one corpus") -> None:
     )
     group.add_argument("--encoding", help="of text files (default: UTF-8)")
     group.add_argument("--text-column", metavar="NAME", help="the column of documents (default: text)")
+    order_help = "take the documents as they are stored, for a real stream (default: mix them)"
+    group.add_argument("--keep-order", action=argparse.BooleanOptionalAction, help=order_help)
+    tokenizer_help = "a tokenizer.json, its folder or a Hub name (default: one is trained on the corpus)"
+    group.add_argument("--tokenizer", metavar="SOURCE", help=tokenizer_help)
 
 
 def _add_workers(parser: Parser) -> None:

@@ -150,8 +150,9 @@ def schedule(report: ScheduleReport) -> None:
 
 def prepare(report: PrepareReport) -> None:
     print(f"{report.corpus}: {report.train_tokens:,} training and {report.val_tokens:,} validation tokens")
-    print(f"Vocabulary: {report.vocab_size:,}\nDifficulty: {report.difficulty:.3f}")
+    print(f"Vocabulary: {report.vocab_size:,}\nDifficulty: {number(report.difficulty or math.nan, '.3f')}")
     print(f"Fingerprint: {report.fingerprint}\nCache: {report.folder}")
+    notes(report.notes)
 
 
 def doctor(report: Diagnosis) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dropout_decay.data.labelled import Example
+from dropout_decay.data.readers.labelled import Example
 from dropout_decay.model.inspection.classifier import held_out_predictions
 from dropout_decay.model.inspection.probe_design import N_FOLDS, N_SHUFFLES, Design, design
 from dropout_decay.model.inspection.reader import Reader

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dropout_decay.data.reading import DOCUMENT_END
+from dropout_decay.data.tokens.pieces import DOCUMENT_END
 from dropout_decay.model.inspection.reader import Reader
 from dropout_decay.model.inspection.settings import Sampling
 from dropout_decay.model.inspection.text import Token, describe, label, printable

@@ -22,7 +22,10 @@ class CellBrief(Record):
     def of(cls, cell: GptCell) -> Self:
         sources = cell.source.sources
         anywhere = sources if cell.source.is_named else tuple(str(Path(of).expanduser().absolute()) for of in sources)
-        corpus = replace(cell.source, sources=anywhere)
+        tokenizer = cell.source.tokenizer
+        if tokenizer and Path(tokenizer).expanduser().exists():
+            tokenizer = str(Path(tokenizer).expanduser().absolute())
+        corpus = replace(cell.source, sources=anywhere, tokenizer=tokenizer)
         return cls(name=cell.name, protocol=cell.protocol, corpus=corpus, fingerprint=cell.corpus.fingerprint)
 
 
@@ -40,7 +43,7 @@ class Brief(Record):
 
 
 def _matching(wanted: CellBrief, corpus: Corpus, cache_dir: Path | None) -> GptCell:
-    cell = GptCell.prepare(corpus, wanted.protocol, cache_dir)
+    cell = GptCell.prepare(corpus, wanted.protocol, cache_dir, begun_with=[wanted.fingerprint])
     if cell.corpus.fingerprint != wanted.fingerprint:
         raise InputError(
             f"{', '.join(corpus.sources) or 'The cache'} has other tokens here than the job's {wanted.name} "

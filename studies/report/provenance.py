@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from dropout_decay.studies.report.findings import Findings
 
 _STUDY_FILE_SUFFIX = ".resolved.toml"
+_UNCHECKED = "An earlier release split it in its stored order, so validation may share passages with training."
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,8 @@ class Provenance:
     """If not, the commands are those that the study files imply."""
     engine: dict[str, object]
     study_files: dict[str, str]
+    corpora: list[str]
+    """How each corpus was split."""
 
 
 def trace_provenance(findings: Findings) -> Provenance:
@@ -27,5 +30,15 @@ def trace_provenance(findings: Findings) -> Provenance:
         for stem, start in starts.items()
         if stem + _STUDY_FILE_SUFFIX in files
     }
+    corpora = {
+        (
+            cell["corpus"],
+            cell["corpus_identity"],
+        ): f"{cell['corpus']}: {' '.join(cell.get('corpus_notes', [_UNCHECKED]))}"
+        for cell in ledger.facts("cell").values()
+        if "protocol" in cell
+    }
     recorded = ledger.facts("command")
-    return Provenance(recorded or implied, bool(recorded), ledger.facts("job").get("engine", {}), files)
+    return Provenance(
+        recorded or implied, bool(recorded), ledger.facts("job").get("engine", {}), files, [*corpora.values()]
+    )

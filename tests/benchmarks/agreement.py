@@ -12,8 +12,8 @@ import json
 import numpy as np
 from engine import baseline_run, baseline_trainer
 
-from dropout_decay.data.cache import prepare_tokens
 from dropout_decay.data.corpus import Corpus
+from dropout_decay.data.tokens.cache import prepare_tokens
 from dropout_decay.model.engine import choose_engine
 from dropout_decay.model.run import Run
 from dropout_decay.model.training import train_runs

@@ -12,7 +12,6 @@ import gzip
 import json
 import multiprocessing
 import os
-import random
 import subprocess
 import sys
 import tempfile
@@ -24,27 +23,27 @@ from pathlib import Path
 FORMATS = ("parquet", "txt", "jsonl", "jsonl.gz", "csv")
 REFERENCE_TRAIN_TOKENS = 4_000_000
 REFERENCE_VAL_TOKENS = 500_000
-DOCUMENT_WORDS = 400
 
 
-def distinct_documents(source: Path, megabytes: float) -> Iterator[str]:
+def distinct_documents(source: Path, megabytes: float, n_words: int) -> Iterator[str]:
     """Runs of the source's words. After the first pass, each pass shuffles the words anew."""
+    import numpy as np
+    import pyarrow.compute
     import pyarrow.parquet
 
-    words = " ".join(filter(None, pyarrow.parquet.read_table(source)["text"].to_pylist())).split()
-    remaining = megabytes * 1e6
+    words = pyarrow.array(" ".join(filter(None, pyarrow.parquet.read_table(source)["text"].to_pylist())).split())
+    remaining, starts = megabytes * 1e6, np.arange(0, len(words), n_words)
     for seed in count():
-        for start in range(0, len(words), DOCUMENT_WORDS):
-            document = " ".join(words[start : start + DOCUMENT_WORDS])
+        for document in pyarrow.compute.binary_join(pyarrow.ListArray.from_arrays(starts, words), " ").to_pylist():
             yield document
             remaining -= len(document)
             if remaining <= 0:
                 return
-        random.Random(seed).shuffle(words)
+        words = words.take(np.random.default_rng(seed).permutation(len(words)))
 
 
-def write_corpus(source: Path, megabytes: float, target: Path) -> None:
-    documents = distinct_documents(source, megabytes)
+def write_corpus(source: Path, megabytes: float, n_words: int, target: Path) -> None:
+    documents = distinct_documents(source, megabytes, n_words)
     if target.suffix == ".parquet":
         import pyarrow
         import pyarrow.parquet
@@ -67,9 +66,9 @@ def write_corpus(source: Path, megabytes: float, target: Path) -> None:
             file.writelines(json.dumps({"text": document}) + "\n" for document in documents)
 
 
-def measure(corpus: Path, cache_dir: Path, train_tokens: int, val_tokens: int) -> tuple[float, float, str]:
+def measure(corpus: Path, cache_dir: Path, train_tokens: int, val_tokens: int, *flags: str) -> tuple[float, float, str]:
     """Seconds, peak resident megabytes and the fingerprint."""
-    command = [sys.executable, "-m", "dropout_decay", "prepare", "--json"]
+    command = [sys.executable, "-m", "dropout_decay", "prepare", "--json", *flags]
     command += ["--corpus", str(corpus), "--cache-dir", str(cache_dir)]
     command += ["--stream-token-caps", str(train_tokens), "--val-tokens", str(val_tokens)]
     started = time.perf_counter()
@@ -90,30 +89,31 @@ def main() -> None:
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
     parser.add_argument("--train-tokens", type=int, default=REFERENCE_TRAIN_TOKENS)
     parser.add_argument("--val-tokens", type=int, default=REFERENCE_VAL_TOKENS)
+    parser.add_argument("--document-words", type=int, default=400)
     options = parser.parse_args()
     small, large = options.megabytes
 
-    print("| format | text (MB) | tokens | cache | seconds | peak memory (MB) | fingerprint |")
+    print("| format | text (MB) | tokens | order | seconds | peak memory (MB) | fingerprint |")
     print("| --- " * 7 + "|")
     for suffix in options.formats:
-        for megabytes, scales in ((small, [1]), (large, [1, 10])):
+        for megabytes in (small, large):
             with tempfile.TemporaryDirectory() as folder:
                 corpus = Path(folder, f"corpus.{suffix}")
                 # A child's peak memory starts at its parent's, so the parent must stay small.
-                writer = multiprocessing.Process(target=write_corpus, args=(options.source, megabytes, corpus))
+                arguments = options.source, megabytes, options.document_words, corpus
+                writer = multiprocessing.Process(target=write_corpus, args=arguments)
                 writer.start()
                 writer.join()
                 if writer.exitcode != 0:
                     sys.exit(f"Could not write {corpus}.")
-                for scale in scales:
-                    sizes = options.train_tokens * scale, options.val_tokens * scale
-                    for state in ("cold", "warm"):
-                        seconds, peak, fingerprint = measure(corpus, Path(folder, "cache"), *sizes)
-                        print(
-                            f"| {suffix} | {megabytes:,.0f} | {sum(sizes):,} | {state} | {seconds:.1f} "
-                            f"| {peak:,.0f} | {fingerprint[:8]} |",
-                            flush=True,
-                        )
+                sizes = options.train_tokens, options.val_tokens
+                for order, flags in {"kept": ["--keep-order"], "mixed": []}.items():
+                    seconds, peak, fingerprint = measure(corpus, Path(folder, "cache"), *sizes, *flags)
+                    print(
+                        f"| {suffix} | {megabytes:,.0f} | {sum(sizes):,} | {order} | {seconds:.1f} "
+                        f"| {peak:,.0f} | {fingerprint[:8]} |",
+                        flush=True,
+                    )
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ def make_documents():
         def sentence():
             return " ".join(rng.choices(words, k=rng.randint(10, 16))) + rng.choice([".", ', "so".', "; ok."])
 
-        return [f"{sentence()} {sentence()}\n{sentence()}\n\nNotes\n\n{sentence()}" for _ in range(count)]
+        return [f"{sentence()} {sentence()}\n{sentence()}\nNotes\n{sentence()}" for _ in range(count)]
 
     return make
 
@@ -41,6 +41,12 @@ def save(tmp_path):
         match path.suffix.lower():
             case ".parquet":
                 pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), path)
+            case ".arrow" | ".feather" as suffix:
+                table = pyarrow.Table.from_pylist(records)
+                with (pyarrow.ipc.new_stream if suffix == ".arrow" else pyarrow.ipc.new_file)(
+                    path, table.schema
+                ) as file:
+                    file.write_table(table)
             case ".jsonl":
                 path.write_text("".join(json.dumps(record) + "\n" for record in records))
             case ".json":
@@ -63,7 +69,7 @@ def save(tmp_path):
 def prepare(tmp_path):
     """Tokenize a whole small corpus, unless `train_tokens` says how much."""
 
-    def run(*sources, encoding="utf-8-sig", text_column=None, **settings):
+    def run(*sources, encoding="utf-8-sig", text_column=None, keep_order=False, tokenizer=None, **settings):
         defaults = {
             "vocab_size": 300,
             "train_tokens": 10**7,
@@ -71,7 +77,8 @@ def prepare(tmp_path):
             "cache_dir": tmp_path / "cache",
             "allow_short_corpus": "train_tokens" not in settings,
         }
-        return prepare_tokens(Corpus(tuple(map(str, sources)), encoding, text_column), **defaults | settings)
+        corpus = Corpus(tuple(map(str, sources)), encoding, text_column, keep_order, tokenizer and str(tokenizer))
+        return prepare_tokens(corpus, **defaults | settings)
 
     return run
 

@@ -93,7 +93,7 @@ def test_a_whole_download_gives_its_first_rows_and_then_works_offline(hub, downl
 
 
 @pytest.mark.parametrize("fault", ["cut in transit", "short file", "wrong hash", "absent"])
-def test_a_bad_download_is_refused_and_not_kept(hub, download, expected, fault):
+def test_a_bad_download_is_refused_and_a_later_one_is_used(hub, download, expected, fault):
     whole = hub.body
     hub.body, hub.cut_at, cause = {
         "cut in transit": (whole, 1000, "Cannot download"),
@@ -104,6 +104,17 @@ def test_a_bad_download_is_refused_and_not_kept(hub, download, expected, fault):
     assert cause in download()
     hub.body, hub.cut_at = whole, None
     assert download() == expected
+
+
+def test_a_copy_in_the_hubs_cache_that_is_not_the_pinned_one_is_left_there(hub, download, tmp_path):
+    hub.body = hub.body[::-1]
+    assert "has SHA-256" in download()
+    (copy,) = (tmp_path / "hub").rglob("*.parquet")
+    assert copy.read_bytes() == hub.body
+
+
+def test_wikitext_is_pinned_to_the_file_at_its_revision():
+    assert (DOWNLOADS["wikitext103"].size, DOWNLOADS["wikitext103"].sha256[:8]) == (157_088_770, "ba090ac3")
 
 
 def test_offline_says_what_to_fetch_and_how_to_pass_it(hub, download):

@@ -2,7 +2,8 @@ import ast
 
 import pytest
 
-from dropout_decay.data.overlap import shared_passages
+from dropout_decay import load_study
+from dropout_decay.data.overlap import shared_share
 from dropout_decay.data.stdlib import built_in_documents, docstrings, function_bodies, stdlib_folder
 from dropout_decay.schedules.errors import InputError
 
@@ -50,5 +51,8 @@ def test_a_module_serves_one_corpus_only(tmp_path):
 
 def test_both_are_long_enough_and_share_nothing(prepare):
     docs, code = (prepare(name, vocab_size=1024, val_tokens=200_000) for name in ("python-docs", "python-code"))
-    assert min(len(docs.splits.train), len(code.splits.train)) >= 128_000
-    assert shared_passages(docs.passage_hashes, code.passage_hashes) == 0
+    assert (
+        min(len(docs.splits.train), len(code.splits.train)) >= load_study("laptop").cells[-1]["stream_token_caps"][-1]
+    )
+    assert shared_share(docs.text_sample.passages, code.text_sample.passages) == 0
+    assert shared_share(docs.text_sample.lines, code.text_sample.lines) < 0.01

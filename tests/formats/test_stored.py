@@ -61,6 +61,14 @@ def test_tokens_losses_checkpoints_and_weights_are_used_as_they_are(facts):
         )
 
 
+def test_a_folder_whose_tokens_are_gone_says_why_it_cannot_be_resumed(facts, cli):
+    shutil.rmtree("cache")
+    before = Path("calibration/results.csv").read_bytes()
+    assert re.search(r"cannot be resumed.*other tokens.*another --output-dir", cli(*RESUME.split(), status=2))
+    assert Path("calibration/results.csv").read_bytes() == before
+    assert "An earlier release split it" in dd.report("calibration").report.read_text(encoding="utf-8")
+
+
 def in_text(path):
     path.write_text(re.sub(r'(format_version"?\s*[:=]\s*)\d+', r"\g<1>99", path.read_text(), count=1))
 

@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from dropout_decay.data.splitting import Splits
-from dropout_decay.data.tokenizer import Tokenizer
+from dropout_decay.data.tokens.splitting import Splits
+from dropout_decay.data.tokens.tokenizer import Tokenizer
 from dropout_decay.model.kept import save_model
 from dropout_decay.model.run import Losses, Run
 from dropout_decay.model.stack import Stack

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dropout_decay import InputError
-from dropout_decay.data.labelled import Example
+from dropout_decay.data.readers.labelled import Example
 from dropout_decay.inspecting import inspect_probe
 from dropout_decay.model.inspection.probe import pooled_vectors, score_layers
 from dropout_decay.model.inspection.probe_design import design

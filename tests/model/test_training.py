@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dropout_decay import InputError, Protocol
-from dropout_decay.data.splitting import Splits
+from dropout_decay.data.tokens.splitting import Splits
 from dropout_decay.model import training
 from dropout_decay.model.layout import Capacity, lay_out, measure_capacity
 from dropout_decay.model.run import Run

@@ -53,7 +53,9 @@ def test_a_file_that_was_only_reformatted_still_loads(saved):
         (lambda text: text.replace("0.154", "0.155"), "content hash"),
         (lambda text: text[:-20], "cut short"),
         (lambda text: "[1, 2]", "not a frozen formula"),
-        (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "format version 2"),
+        (lambda text: text.replace('"format_version": 2', '"format_version": 3'), "format version 3"),
+        (lambda text: "[" * 100_000 + "]" * 100_000, "nested more than 32 levels"),
+        (lambda text: text.replace('"floor": ', '"floor": ' + "9" * 5000), "over 100 digits"),
     ],
 )
 def test_a_changed_file_is_refused(saved, damage, message):

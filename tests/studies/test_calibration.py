@@ -2,6 +2,7 @@ import pytest
 
 from dropout_decay import calibrate, fit, load_formula, load_study, prepare, run, status
 from dropout_decay.model.stack import Stack
+from dropout_decay.schedules.frozen import unpack_hashes
 from dropout_decay.search.evidence import gather
 from dropout_decay.studies.calibration import check_calibration
 from dropout_decay.studies.study import preset_names
@@ -39,10 +40,10 @@ def test_a_corpus_read_to_two_lengths_is_recorded_once_with_the_passages_of_both
     short = {"stream_token_caps": [200, 400], "dropout_rates": [0, 0.1, 0.2, 0.3], "seeds": [1], "stage_steps": 2}
     long = short | {"stream_token_caps": [200, 4000]}
     folders = [run(tiny, **sizes, output_dir=tmp_path / name).output_dir for name, sizes in (("a", short), ("b", long))]
-    first, second = (set(gather([folder]).corpora[0].passage_hashes()) for folder in folders)
+    first, second = (set(unpack_hashes(gather([folder]).corpora[0].passages)) for folder in folders)
     (both,) = gather(folders).corpora
     assert first != second
-    assert both.passage_hashes() == sorted(first | second)
+    assert unpack_hashes(both.passages) == sorted(first | second)
 
 
 def test_status_counts_the_runs(calibration):

@@ -48,7 +48,7 @@ def test_several_corpora_and_models_each_say_what_is_new(hold_out, workspace):
 
 def test_shared_documents_are_found_under_any_name_and_format(hold_out, workspace, tmp_path):
     seen, unseen = ((workspace / name).read_text().split("\n\n") for name in ("first.txt", "third.txt"))
-    pd.DataFrame({"text": unseen[:5] + seen[3:5] + unseen[5:]}).to_parquet(tmp_path / "fresh.parquet")
+    pd.DataFrame({"text": unseen[:150] + seen[:150]}).to_parquet(tmp_path / "fresh.parquet")
     report = hold_out(tmp_path / "fresh.parquet", stage_steps=2)
     assert "not a holdout: the corpus shares documents" in report.cells[0].novelty.description
     assert not any(of.is_holdout for of in report.comparisons)

@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 from dropout_decay import InputError
-from dropout_decay.data.labelled import Example, given_examples, read_examples
+from dropout_decay.data.readers.labelled import Example, given_examples, read_examples
 
 EXPECTED = [Example("Café, au lait", "1"), Example('Say "no"\nagain', "0"), Example("unlabelled", "")]
 FRAME = pd.DataFrame({"id": [7, 8, 9], "text": [of.text for of in EXPECTED], "label": [1, 0, None]})

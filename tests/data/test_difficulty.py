@@ -3,7 +3,7 @@ import random
 import numpy as np
 
 from dropout_decay.data.difficulty import SAMPLE_BYTES, measure_difficulty
-from dropout_decay.data.tokenizer import Tokenizer
+from dropout_decay.data.tokens.tokenizer import Tokenizer
 from tests.support import made_up_text
 
 TEXT = made_up_text(0, paragraphs=1500)

@@ -3,7 +3,7 @@ import pytest
 import tokenizers
 
 from dropout_decay.data import load_cached_splits
-from dropout_decay.data.overlap import shared_passages
+from dropout_decay.data.overlap import shared_share
 from dropout_decay.schedules.errors import InputError
 
 
@@ -40,7 +40,7 @@ def test_a_foreign_cache_is_left_alone_and_wins(foreign, prepare, save, document
     theirs = prepare()
     assert (ours.folder.parent, theirs.folder) == (foreign, foreign)
     assert before == {file: file.read_bytes() for file in before}
-    assert shared_passages(ours.passage_hashes, theirs.passage_hashes) > 0.9 * len(ours.passage_hashes)
+    assert shared_share(ours.text_sample.lines, theirs.text_sample.lines) > 0.9
     stored = np.load(foreign / "tokens-v300-uint16.npy")
     assert theirs.token_bytes[stored].sum() == len("".join(documents).encode())
 
@@ -88,3 +88,17 @@ def test_validation_cannot_grow_into_the_tokenizers_text(prepare, save, document
     folder = prepare(save("a.txt", documents)).folder
     with pytest.raises(InputError, match=r"(?s)--val-tokens.*2,000 validation tokens"):
         load(folder, val_tokens=2001)
+
+
+def test_a_shorter_validation_split_lends_nothing_to_training(prepare, save, documents):
+    ours = prepare(save("a.txt", documents))
+    splits = load(ours.folder, val_tokens=500)[1]
+    assert np.array_equal(splits.train, ours.splits.train)
+    assert np.array_equal(splits.val, ours.splits.val[-500:])
+
+
+def test_a_foreign_cache_says_how_much_of_its_validation_is_in_training(foreign, prepare):
+    assert " 0.0% of the validation tokens" in prepare().notes[0]
+    tokens = np.load(foreign / "tokens-v300-uint16.npy")
+    np.save(foreign / "tokens-v300-uint16.npy", np.concatenate([tokens, tokens[:1000]]))
+    assert " 50.0% of the validation tokens" in prepare().notes[0]

@@ -4,21 +4,29 @@ import json
 import lzma
 import unicodedata
 
+import pandas as pd
 import pyarrow
 import pyarrow.parquet
 import pytest
+import zstandard
 
-from dropout_decay.data import Corpus, records, streams
-from dropout_decay.data.reading import read_text
+from dropout_decay.data import Corpus
+from dropout_decay.data.readers import records, streams
+from dropout_decay.data.readers.documents import DocumentReader, Part
+from dropout_decay.data.tokens.pieces import keyed_pieces
 from dropout_decay.schedules.errors import InputError
 
-FORMATS = ["txt", "parquet", "jsonl", "json", "csv", "tsv"]
+FORMATS = ["txt", "parquet", "arrow", "feather", "jsonl", "json", "csv", "tsv"]
 COMPRESSORS = {
     "gz": gzip.compress,
     "bz2": bz2.compress,
     "xz": lzma.compress,
     "zst": lambda data: pyarrow.compress(data, "zstd", asbytes=True),
 }
+
+
+def read(path):
+    return DocumentReader(Corpus(())).read(Part(path))
 
 
 def compress(path, suffix):
@@ -33,7 +41,7 @@ def test_equal_documents_give_equal_tokens(name, prepare, save, documents, expec
 
 
 @pytest.mark.parametrize("packing", COMPRESSORS)
-@pytest.mark.parametrize("suffix", ["txt", "parquet", "jsonl", "csv"])
+@pytest.mark.parametrize("suffix", ["txt", "parquet", "arrow", "jsonl", "csv"])
 def test_compression_changes_nothing_and_a_cut_is_refused(suffix, packing, prepare, save, documents, expected):
     path = compress(save(f"a.{suffix}", documents), packing)
     assert prepare(path).fingerprint == expected
@@ -111,12 +119,12 @@ def test_two_text_columns_need_an_exact_name(tmp_path, prepare, documents, expec
 def test_json_nulls_and_half_characters(tmp_path):
     path = tmp_path / "a.jsonl"
     path.write_text('{"id": 1}\n\nnull\n{"text": NaN}\n{"text": "a \\ud83d"}\n"b"\n')
-    assert "".join(read_text(path, Corpus(()))).split() == ["a", "?", "b"]
+    assert [content for _, content, _ in keyed_pieces(read(path))] == ["a ?\n\n", "b\n\n"]
 
 
 def test_totals_row_is_not_a_document(tmp_path):
-    (tmp_path / "a.csv").write_text("text,words\nTotal recall,2\nTotal,2\n")
-    assert "".join(read_text(tmp_path / "a.csv", Corpus(()))).strip() == "Total recall"
+    (tmp_path / "a.csv").write_text("text,words\nTotal,1\nTotal recall,2\nTotal,3\n")
+    assert list(read(tmp_path / "a.csv")) == ["Total", "Total recall"]
 
 
 @pytest.mark.parametrize(("suffix", "cause"), [("jsonl", "a line of over"), ("json", "one JSON array of over")])
@@ -137,8 +145,8 @@ def test_wikitext_lines_become_articles(suffix, tmp_path, prepare, save, documen
         (tmp_path / "wiki.raw").write_text("".join(row or " \n" for row in rows), encoding="utf-8")
     else:
         save(f"wiki.{suffix}", rows)
-    whole = prepare(save("articles.parquet", map("".join, articles)))
-    assert prepare(tmp_path / f"wiki.{suffix}").fingerprint == whole.fingerprint
+    whole = prepare(save("articles.parquet", map("".join, articles)), keep_order=True)
+    assert prepare(tmp_path / f"wiki.{suffix}", keep_order=True).fingerprint == whole.fingerprint
     assert whole.tokenizer.decode(whole.splits.train).endswith(f"= = History = =\n{lines[58].rstrip()}\n\n")
 
 
@@ -147,6 +155,55 @@ def test_one_giant_row_group_is_read_page_by_page(tmp_path):
     table = pyarrow.table({"text": [f"{index} {'x' * 1000}" for index in range(40_000)]})
     pyarrow.parquet.write_table(table, path, compression="none", use_dictionary=False)
     before = pyarrow.total_allocated_bytes()
-    text = read_text(path, Corpus(()))
+    text = read(path)
     assert next(text).startswith("0 x")
     assert pyarrow.total_allocated_bytes() - before < path.stat().st_size / 4
+
+
+def test_zstd_with_a_long_window(prepare, save, documents, expected):
+    path = save("a.jsonl", documents)
+    parameters = zstandard.ZstdCompressionParameters(window_log=31)
+    packer = zstandard.ZstdCompressor(compression_params=parameters).compressobj()
+    path.with_suffix(".jsonl.zst").write_bytes(packer.compress(path.read_bytes()) + packer.flush())
+    assert prepare(path.with_suffix(".jsonl.zst")).fingerprint == expected
+
+
+@pytest.mark.parametrize("column", [None, "content"])
+@pytest.mark.parametrize("is_text", [lambda n: n % 4 == 0, lambda n: n < 15, lambda n: n >= 45])
+def test_records_that_keep_their_text_under_another_key_are_refused(tmp_path, prepare, documents, column, is_text):
+    rows = [{"id": f"r{n}", "text" if is_text(n) else "content": text} for n, text in enumerate(documents)]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    counts = "45 have 'content'.* 15 have 'text'" if column else "15 have 'text'.* 45 have 'content'"
+    with pytest.raises(InputError, match=f"of 60 rows read, {counts}"):
+        prepare(tmp_path / "a.jsonl", text_column=column)
+
+
+def test_a_table_whose_text_is_in_two_columns_is_refused(tmp_path, prepare, documents):
+    rows = [{"text": None if n % 4 else text, "content": text if n % 4 else None} for n, text in enumerate(documents)]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    with pytest.raises(InputError, match=r"15 have 'text'.* 45 have 'content'"):
+        prepare(tmp_path / "a.parquet")
+
+
+def test_records_whose_null_text_was_left_out_are_counted(tmp_path, prepare, documents, expected):
+    rows = [{"id": f"r{n}", "text": text} for n, text in enumerate(documents)] + [{"id": "r60"}, {"id": "r61"}]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    corpus = prepare(tmp_path / "a.jsonl")
+    assert (corpus.fingerprint, corpus.notes[-1]) == (expected, "Skipped 2 row(s) without text.")
+
+
+def test_stray_quotes_in_a_tsv_merge_no_rows(tmp_path, prepare, save, documents):
+    rows = [" ".join(text.replace('"', "").split()) for text in documents]
+    rows[10], rows[40] = f'"{rows[10]}', f'{rows[40]}"'
+    (tmp_path / "a.tsv").write_text("id\ttext\n" + "".join(f"r{n}\t{text}\n" for n, text in enumerate(rows)))
+    assert prepare(tmp_path / "a.tsv").fingerprint == prepare(save("a.jsonl", rows)).fingerprint
+    (tmp_path / "lone.tsv").write_text("\n".join(["text", *rows]))
+    with pytest.raises(InputError, match=r"1 quote\(s\) that close on a later line, among 29 rows"):
+        prepare(tmp_path / "lone.tsv")
+
+
+def test_cells_that_say_text_are_not_the_header(tmp_path, prepare, documents, expected):
+    pd.DataFrame({"type": ["note", "text"] * 30, "body": documents}).to_csv(tmp_path / "a.csv", index_label="id")
+    with pytest.raises(InputError, match="It has: 'id', 'type', 'body'"):
+        prepare(tmp_path / "a.csv")
+    assert prepare(tmp_path / "a.csv", text_column="body").fingerprint == expected

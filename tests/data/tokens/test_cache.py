@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from dropout_decay.data import cache, discovery
+from dropout_decay.data.readers import discovery
+from dropout_decay.data.tokens import cache
 from dropout_decay.schedules.errors import InputError
 
 
@@ -41,7 +42,7 @@ def test_results_do_not_depend_on_what_the_cache_held(prepare, path, builds):
     assert (len(small.splits.train), len(large.splits.train), len(again.splits.train)) == (1000, 5000, 1000)
     assert small.fingerprint == again.fingerprint != large.fingerprint
     assert small.identity == large.identity
-    assert np.array_equal(small.passage_hashes, again.passage_hashes)
+    assert small.text_sample == again.text_sample
     assert prepare(path, train_tokens=1000, vocab_size=301).tokenizer.vocab_size == 301
 
 
@@ -93,7 +94,7 @@ def test_duplicates_never_straddle_the_splits(prepare, save, documents, expected
 def test_a_large_vocabulary_does_not_wrap(prepare, save):
     rng = random.Random(0)
     lines = [" ".join("".join(rng.choices(string.ascii_lowercase, k=8)) for _ in range(10)) for _ in range(3500)]
-    corpus = prepare(save("words.txt", lines), vocab_size=70_000, val_tokens=100)
+    corpus = prepare(save("words.txt", lines), vocab_size=70_000, val_tokens=100, keep_order=True)
     assert corpus.splits.train.max() > 65_536
     assert corpus.tokenizer.decode(corpus.splits.train).split()[-1000:] == " ".join(lines).split()[-1000:]
     assert (corpus.folder / "tokens-v70000-uint32.npy").exists()

@@ -1,39 +1,48 @@
 """Opening a user's file, compressed or not, so that any failure to read it names the file."""
 
 import bz2
-import gzip
 import io
 import lzma
-import zlib
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from isal import igzip, isal_zlib
+
 from dropout_decay.schedules.errors import InputError
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 MAX_ROW_CHARACTERS = 1 << 26
 
 
-def _open_zstandard(path: Path) -> Any:
-    import pyarrow
-
-    return pyarrow.CompressedInputStream(path.open("rb"), "zstd")
+def _open_zstd(path: Path) -> Any:
+    # A window of 2 GiB is the largest that the format allows, and the one that forum dumps use.
+    return zstd.open(path, options={zstd.DecompressionParameter.window_log_max: 31})
 
 
 DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
-    ".gz": gzip.open,
-    ".gzip": gzip.open,
+    ".gz": igzip.open,
+    ".gzip": igzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
-    ".zst": _open_zstandard,
-    ".zstd": _open_zstandard,
+    ".zst": _open_zstd,
+    ".zstd": _open_zstd,
 }
+
+
+def is_compressed(path: Path) -> bool:
+    return path.suffix.lower() in DECOMPRESSORS
 
 
 def format_suffix(path: Path) -> str:
     """The extension that tells the format: ".csv" for "Runs.CSV.gz"."""
-    return (path.with_suffix("") if path.suffix.lower() in DECOMPRESSORS else path).suffix.lower()
+    return (path.with_suffix("") if is_compressed(path) else path).suffix.lower()
 
 
 def damaged(path: Path, cause: object) -> InputError:
@@ -55,7 +64,7 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     try:
         with decompress(path) if decompress else path.open("rb") as stream:
             yield stream
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+    except (OSError, EOFError, isal_zlib.IsalError, lzma.LZMAError, zstd.ZstdError) as error:
         # The system's errors have a description; those of the decompressors do not.
         if reason := getattr(error, "strerror", None):
             raise InputError(f"Cannot read {path}: {reason}. Check the path and its permissions.") from error
@@ -63,15 +72,14 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
-    """The file's text, with every kind of line end read as a newline."""
-    with open_bytes(path) as stream:
-        try:
-            yield io.TextIOWrapper(stream, encoding)
-        except UnicodeError as error:
-            if getattr(error, "reason", "") in ("unexpected end of data", "truncated data"):
-                raise damaged(path, "it ends inside a character, or needs another --encoding") from error
-            raise wrong_encoding(path, encoding) from error
+def as_text(stream: IO[bytes], path: Path, encoding: str) -> Iterator[IO[str]]:
+    """The stream's text, with every kind of line end read as a newline."""
+    try:
+        yield io.TextIOWrapper(stream, encoding)
+    except UnicodeError as error:
+        if getattr(error, "reason", "") in ("unexpected end of data", "truncated data"):
+            raise damaged(path, "it ends inside a character, or needs another --encoding") from error
+        raise wrong_encoding(path, encoding) from error
 
 
 def bounded_lines(stream: IO[str], path: Path) -> Iterator[str]:

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dropout_decay.data.delimited import HeaderNotFoundError, open_delimited
+from dropout_decay.data.readers.delimited import HeaderNotFoundError, open_delimited
 from dropout_decay.schedules.errors import InputError
 
 
@@ -15,7 +15,7 @@ def read(tmp_path_factory):
 
     def run(text):
         path.write_bytes(text.encode())
-        with open_delimited(path, lambda cells: "loss" in cells) as table:
+        with path.open("rb") as stream, open_delimited(path, stream, lambda cells: "loss" in cells) as table:
             return table.header, table.separator, list(table.rows)
 
     return run
@@ -62,3 +62,31 @@ def test_reads_back_what_the_csv_module_writes(read, rows, separator):
     csv.writer(text, delimiter=separator).writerows([["run", "loss"], *rows])
     _, found, numbered = read(text.getvalue())
     assert (found, [row for _, row in numbered]) == (separator, rows)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id,type,body\n1,note,First.\n2,loss,Second.\n",
+        "id,type\na,note\nb,loss\nc,note\n",
+        "0,loss,No header at all\n1,note,Nor here\n",
+        "a,loss,This row has no header above it and its last cell is plainly prose\n",
+        "body\none\nloss\ntwo\n",
+        'id,body\n1,"A cell of several lines\nloss\nof which one is a name"\n',
+        ",body\n0,note\n1,loss\n",
+    ],
+)
+def test_a_row_of_data_is_not_taken_for_the_header(read, text):
+    with pytest.raises(HeaderNotFoundError):
+        read(text)
+
+
+@given(st.lists(st.text('ab ",', min_size=1).map(str.strip).filter(bool), min_size=1), st.integers(0, 1))
+def test_quotes_in_an_unquoted_tsv_are_text(read, texts, column):
+    rows = [["x", text][:: 1 - 2 * column] for text in ['"Opens', *texts, 'closes"']]
+    assert [row for _, row in read("run\tloss\n" + "".join("\t".join(row) + "\n" for row in rows))[2]] == rows
+
+
+def test_rows_that_stray_quotes_would_merge_are_refused_with_their_count(read):
+    with pytest.raises(InputError, match=r"line 3: a quote opens here and takes in the next 2 rows"):
+        read('run,loss\n1,a\n2,"b\n3,c\n4,d"\n5,e\n')

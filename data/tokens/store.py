@@ -2,19 +2,21 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from dropout_decay.data.splitting import Splits
-from dropout_decay.data.streams import damaged
-from dropout_decay.data.tokenizer import Tokenizer, Tokens, token_dtype
+from dropout_decay.data.readers.streams import damaged
+from dropout_decay.data.tokens.splitting import Built
+from dropout_decay.data.tokens.tokenizer import Tokenizer, Tokens, token_dtype
 from dropout_decay.schedules.errors import InputError
 from dropout_decay.schedules.files import atomic_path, write_text
 
 # Raise this with any change to the layout or to how text becomes tokens: it is part of a folder's key.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST_NAME = "token-cache.json"
 _HASH_BLOCK_TOKENS = 1 << 20
 
@@ -29,6 +31,10 @@ class Manifest:
     val_tokens: int
     is_whole_corpus: bool
     checksum: str
+    order: str | None = None
+    """"mixed" or "kept". Version 1 has none of these three fields."""
+    set_aside_tokens: int = 0
+    notes: Sequence[str] = ()
 
 
 def tokenizer_path(folder: Path, vocab_size: int) -> Path:
@@ -59,31 +65,22 @@ def read_manifest(folder: Path) -> Manifest | None:
     """None if the folder has no manifest that this release can read."""
     try:
         manifest = Manifest(**json.loads((folder / MANIFEST_NAME).read_bytes()))
-    except (OSError, ValueError, TypeError):
+    except (OSError, ValueError, TypeError, RecursionError):
         return None
-    return manifest if manifest.format_version == FORMAT_VERSION else None
+    return manifest if manifest.format_version in (1, FORMAT_VERSION) else None
 
 
-def write_folder(
-    folder: Path,
-    tokenizer: Tokenizer,
-    splits: Splits,
-    *,
-    name: str,
-    source_version: str,
-    vocab_size: int,
-    is_whole_corpus: bool,
-) -> None:
-    tokens = np.concatenate([splits.train, splits.val], dtype=token_dtype(vocab_size))
-    tokenizer_json = tokenizer.to_json()
+def write_folder(folder: Path, built: Built, vocab_size: int, **about: Any) -> None:
+    """`about` has the fields of the manifest that the tokens do not show."""
+    tokens = np.concatenate([built.splits.train, built.splits.val], dtype=token_dtype(vocab_size))
+    tokenizer_json = built.tokenizer.to_json()
     manifest = Manifest(
-        name=name,
-        source_version=source_version,
         vocab_size=vocab_size,
-        train_tokens=len(splits.train),
-        val_tokens=len(splits.val),
-        is_whole_corpus=is_whole_corpus,
+        train_tokens=len(built.splits.train),
+        val_tokens=len(built.splits.val),
+        set_aside_tokens=built.set_aside_tokens,
         checksum=_checksum(tokenizer_json, tokens),
+        **about,
     )
     write_text(tokenizer_path(folder, vocab_size), tokenizer_json)
     with atomic_path(tokens_path(folder, vocab_size)) as scratch:

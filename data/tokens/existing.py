@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from dropout_decay.data.store import (
+from dropout_decay.data.tokens.store import (
     FORMAT_VERSION,
     MANIFEST_NAME,
     Manifest,
@@ -28,11 +28,7 @@ def find_cache(cache_dir: Path, vocab_size: int, train_tokens: int, val_tokens: 
         for folder, manifest in caches.items()
         if manifest.vocab_size == vocab_size and manifest.val_tokens >= val_tokens
     }
-    long_enough = {
-        folder: manifest
-        for folder, manifest in usable.items()
-        if manifest.train_tokens + manifest.val_tokens >= train_tokens + val_tokens
-    }
+    long_enough = {folder: manifest for folder, manifest in usable.items() if manifest.train_tokens >= train_tokens}
     choices = long_enough or usable
     if len(choices) == 1:
         return next(iter(choices))

@@ -1,0 +1,1 @@
+"""From the files and iterables that users have to documents."""
