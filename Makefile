@@ -9,7 +9,7 @@ INSTALL := .venv/bin/python -m pip install --quiet --constraint constraints.txt 
 quickstart: .venv/.installed
 	.venv/bin/dropout-decay calibrate quick --output-dir outputs/quick
 
-# Files run side by side, the slow ones in tests/cluster first. Idle OpenMP threads must not spin on a shared core.
+# Files run side by side, the slow ones in tests/search/cluster first. Idle OpenMP threads must not spin on a shared core.
 test: .venv/.installed-dev
 	OMP_WAIT_POLICY=PASSIVE .venv/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import platformdirs
 
-from dropout_decay.schedules.errors import InputError
+from dropout_decay.base.errors import InputError
 
 BUILT_IN_CORPORA = ("python-docs", "python-code")
 NAMED_CORPORA = (*BUILT_IN_CORPORA, "wikitext103", "tinystories", "openwebtext10k")

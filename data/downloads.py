@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dropout_decay.schedules.errors import InputError
+from dropout_decay.base.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)

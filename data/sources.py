@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from dropout_decay.base.errors import InputError
 from dropout_decay.data.corpus import BUILT_IN_CORPORA, Corpus
 from dropout_decay.data.downloads import DOWNLOADS, fetch
 from dropout_decay.data.readers import discovery
@@ -18,7 +19,6 @@ from dropout_decay.data.readers.streams import format_suffix
 from dropout_decay.data.readers.token_files import TOKEN_FILES, map_tokens
 from dropout_decay.data.stdlib import built_in_documents, stdlib_folder
 from dropout_decay.data.tokens.pieces import Keyed, keyed_pieces
-from dropout_decay.schedules.errors import InputError
 
 DOWNLOADS_FOLDER = "downloads"
 # A token file does not say where its documents end, so it is cut into pieces of one length.

@@ -10,7 +10,7 @@ import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
-from dropout_decay.schedules.errors import InputError
+from dropout_decay.base.errors import InputError
 
 # Tests, generated tables, and the packages that distributions ship separately.
 _LEFT_OUT = re.compile(

@@ -19,21 +19,21 @@ from dropout_decay.api import (
     status,
     worker,
 )
+from dropout_decay.base.errors import InputError
 from dropout_decay.inspecting import inspect_attention, inspect_probe, inspect_sample, inspect_tokens
 from dropout_decay.model.protocol import Protocol
-from dropout_decay.schedules.errors import InputError
 from dropout_decay.schedules.families import register_family
-from dropout_decay.schedules.family import Family, Range
-from dropout_decay.schedules.formula import register_term
-from dropout_decay.schedules.frozen import load_formula
+from dropout_decay.schedules.families.family import Family, Range
+from dropout_decay.schedules.formula.frozen import load_formula
+from dropout_decay.schedules.formula.terms import register_term
 from dropout_decay.schedules.schedule import Schedule, Stage
 from dropout_decay.schedules.training.plan import ExtrapolationWarning
 from dropout_decay.schedules.training.sampler import ExpandingPrefixSampler
 from dropout_decay.schedules.training.scheduler import DropoutScheduler
-from dropout_decay.studies.study import Study, load_study
+from dropout_decay.studies.config.study import Study, load_study
 
 if TYPE_CHECKING:
-    from dropout_decay.search.own_cell import OwnCell
+    from dropout_decay.search.runs.own_cell import OwnCell
 
 __all__ = [
     "DropoutScheduler",
@@ -77,6 +77,6 @@ def __getattr__(name: str) -> object:
     # It needs numpy, for which commands that only print should not wait.
     if name != "OwnCell":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from dropout_decay.search.own_cell import OwnCell
+    from dropout_decay.search.runs.own_cell import OwnCell
 
     return OwnCell

@@ -11,26 +11,26 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dropout_decay.schedules.errors import InputError
-from dropout_decay.schedules.frozen import load_formula
-from dropout_decay.studies.overrides import Command, Resolved, StudySource, resolve
-from dropout_decay.studies.rates import ScheduleReport, rates_for
+from dropout_decay.base.errors import InputError
+from dropout_decay.schedules.formula.frozen import load_formula
+from dropout_decay.studies.commands.schedule import ScheduleReport, rates_for
+from dropout_decay.studies.config.overrides import Command, Resolved, StudySource, check_own_cells, resolve
 
 if TYPE_CHECKING:
-    from dropout_decay.search.cluster.worker import Shift
-    from dropout_decay.search.own_cell import OwnCell
-    from dropout_decay.studies.caches import CacheReport
-    from dropout_decay.studies.calibration import CalibrationReport
-    from dropout_decay.studies.doctor import Diagnosis
+    from dropout_decay.search.cluster.worker import WorkerReport
+    from dropout_decay.search.runs.own_cell import OwnCell
+    from dropout_decay.studies.commands.cache import CacheReport
+    from dropout_decay.studies.commands.calibrate import CalibrationReport
+    from dropout_decay.studies.commands.doctor import Diagnosis
+    from dropout_decay.studies.commands.fit import FitReport
+    from dropout_decay.studies.commands.holdout import HoldoutReport
+    from dropout_decay.studies.commands.prepare import PrepareReport
+    from dropout_decay.studies.commands.report import ReportFiles
+    from dropout_decay.studies.commands.run import RunReport
+    from dropout_decay.studies.commands.search import SearchReport
+    from dropout_decay.studies.commands.status import Status
     from dropout_decay.studies.dry_run import Estimate
-    from dropout_decay.studies.experiment import RunReport
     from dropout_decay.studies.frames import Results
-    from dropout_decay.studies.freezing import FitReport
-    from dropout_decay.studies.holdout import HoldoutReport
-    from dropout_decay.studies.preparation import PrepareReport
-    from dropout_decay.studies.report.writing import ReportFiles
-    from dropout_decay.studies.searching import SearchReport
-    from dropout_decay.studies.status import Status
 
 
 def _listed(given: Any) -> list[Any]:
@@ -42,8 +42,6 @@ def _resolve(
 ) -> Resolved:
     resolved = resolve(command, study, **settings)
     if any(cells is not None for cells in own_cells):
-        from dropout_decay.studies.own_cells import check_own_cells
-
         check_own_cells([cells or () for cells in own_cells], resolved.study, settings)
     return resolved
 
@@ -57,7 +55,7 @@ def calibrate(
 ) -> CalibrationReport:
     """Search every cell, fit and freeze a formula, and hold it out. Cells of your own replace the study's."""
     resolved = _resolve("calibrate", study, settings, cells, holdout_cells)
-    from dropout_decay.studies.calibration import run_calibration
+    from dropout_decay.studies.commands.calibrate import run_calibration
 
     return run_calibration(*resolved, cells, holdout_cells or ())
 
@@ -67,7 +65,7 @@ def run_search(
 ) -> SearchReport:
     """The `search` command: the Optuna studies alone. (`dropout_decay.search` is a package.)"""
     resolved = _resolve("search", study, settings, cells)
-    from dropout_decay.studies.searching import search_cells
+    from dropout_decay.studies.commands.search import search_cells
 
     return search_cells(*resolved, cells)
 
@@ -80,7 +78,7 @@ def fit(
     forms: Sequence[Sequence[str]] | None = None,
 ) -> FitReport:
     """Regress a formula on output folders or results tables, and freeze it at `out`."""
-    from dropout_decay.studies.freezing import fit_and_freeze
+    from dropout_decay.studies.commands.fit import fit_and_freeze
 
     paths = [Path(source).expanduser() for source in _listed(sources)]
     return fit_and_freeze(paths, Path(out).expanduser(), encoding, forms=forms)
@@ -91,7 +89,7 @@ def holdout(
 ) -> HoldoutReport:
     """Compare a frozen formula with its controls, on each corpus and model, or in cells of your own."""
     frozen, resolved = load_formula(formula), _resolve("holdout", study, settings, cells)
-    from dropout_decay.studies.holdout import run_holdout
+    from dropout_decay.studies.commands.holdout import run_holdout
 
     return run_holdout(formula, frozen, *resolved, cells)
 
@@ -99,7 +97,7 @@ def holdout(
 def run(study: StudySource | None = None, **settings: Any) -> RunReport:
     """Train given schedules, for each model and seed."""
     resolved = resolve("run", study, **settings)
-    from dropout_decay.studies.experiment import run_experiment
+    from dropout_decay.studies.commands.run import run_experiment
 
     return run_experiment(*resolved)
 
@@ -127,7 +125,7 @@ def schedule(formula: str | Path, study: StudySource | None = None, **settings: 
 
 def prepare(study: StudySource | None = None, *, allow_short_corpus: bool = False, **settings: Any) -> PrepareReport:
     """Build a token cache."""
-    from dropout_decay.studies.preparation import prepare_corpus
+    from dropout_decay.studies.commands.prepare import prepare_corpus
 
     return prepare_corpus(*resolve("run", study, **settings), allow_short_corpus)
 
@@ -139,9 +137,9 @@ def worker(
     job: str | None = None,
     corpus: Sequence[str | Path | Sequence[str | Path]] | str | Path = (),
     **settings: Any,
-) -> Shift:
+) -> WorkerReport:
     """Train a job's runs until it ends. Each of `corpus` is this machine's copy of one of the job's corpora."""
-    from dropout_decay.studies.joining import join
+    from dropout_decay.studies.commands.worker import join
 
     if "://" in str(output_dir):
         output_dir, storage = None, str(output_dir)
@@ -151,14 +149,14 @@ def worker(
 
 def cache(*, cache_dir: str | Path | None = None, trim: float | None = None) -> CacheReport:
     """What the cache folder holds, after evicting checkpoints down to `trim` GiB."""
-    from dropout_decay.studies.caches import survey_cache
+    from dropout_decay.studies.commands.cache import survey_cache
 
     return survey_cache(Path(cache_dir) if cache_dir else None, trim)
 
 
 def report(output_dir: str | Path, *, export: Sequence[str] | str = ()) -> ReportFiles:
     """Write `report.html` for an output folder, finished or not, and its figures and tables in `export`'s formats."""
-    from dropout_decay.studies.report.writing import write_report
+    from dropout_decay.studies.commands.report import write_report
 
     return write_report(Path(output_dir).expanduser(), _listed(export))
 
@@ -172,20 +170,20 @@ def load_results(output_dir: str | Path) -> Results:
 
 def status(output_dir: str | Path) -> Status:
     """What an output folder holds so far."""
-    from dropout_decay.studies.status import read_status
+    from dropout_decay.studies.commands.status import read_status
 
     return read_status(Path(output_dir).expanduser())
 
 
 def dashboard(output_dir: str | Path, *, port: int = 8080, storage: str | None = None) -> None:
     """Serve optuna-dashboard on loopback until interrupted. Port 0 takes any free one."""
-    from dropout_decay.studies.dashboard import serve
+    from dropout_decay.studies.commands.dashboard import serve
 
     serve(Path(output_dir).expanduser(), port, storage)
 
 
 def doctor(*, device: str = "auto", precision: str = "auto") -> Diagnosis:
     """Check a device against the CPU, and time it beside a plain loop."""
-    from dropout_decay.studies.doctor import diagnose
+    from dropout_decay.studies.commands.doctor import diagnose
 
     return diagnose(device, precision)

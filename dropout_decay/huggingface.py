@@ -1,12 +1,13 @@
 """Dropout schedules and the expanding prefix, for the Hugging Face Trainer."""
 
 import inspect
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
+from dropout_decay.schedules.timeline import Counts, Timeline
 from dropout_decay.schedules.training.callback import LOG_KEY, SchedulingCallback, needing_extra
 from dropout_decay.schedules.training.sampler import ExpandingPrefixSampler
-from dropout_decay.schedules.training.timeline import Counts, Timeline
 
 with needing_extra("transformers"):
     from transformers import Trainer, TrainerCallback, TrainerState
@@ -57,7 +58,8 @@ class DropoutCallback(SchedulingCallback, TrainerCallback):
     def _run_before_loggers(self) -> None:
         """TensorBoard's, W&B's and the other loggers' callbacks come before a user's, and would miss the rate.
 
-        A callback is not handed the list, so it is found in the caller.
+        A callback is not handed the list, and no hook runs between a log's making and its sending, so the list is
+        found in the caller.
         """
         frame = inspect.currentframe()
         while frame and not isinstance(frame.f_locals.get("self"), CallbackHandler):
@@ -66,6 +68,8 @@ class DropoutCallback(SchedulingCallback, TrainerCallback):
             handler = frame.f_locals["self"]
             # A new list, since the caller is looping over the old one.
             handler.callbacks = sorted(handler.callbacks, key=lambda callback: callback is not self)
+        else:
+            warnings.warn(f"This Trainer's loggers may miss {LOG_KEY!r}, though its log_history has it.", stacklevel=2)
 
 
 def _saved_states(state: Any) -> dict[str, Any]:

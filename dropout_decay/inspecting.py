@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dropout_decay.base.errors import InputError
 from dropout_decay.model.inspection.settings import Probing, Sampling
 from dropout_decay.model.inspection.text import as_trained
-from dropout_decay.schedules.errors import InputError
 
 if TYPE_CHECKING:
     from dropout_decay.model.inspection.attention import AttentionReport
@@ -21,8 +21,7 @@ Runs = str | Path | Sequence[str | Path]
 
 
 def _readers(runs: Runs) -> list[Reader]:
-    from dropout_decay.model.inspection.finding import find_runs
-    from dropout_decay.model.inspection.reader import Reader
+    from dropout_decay.model.inspection.reader import Reader, find_runs
     from dropout_decay.model.kept import load_model
 
     paths = [Path(run).expanduser() for run in ([runs] if isinstance(runs, str | Path) else runs)]

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
-from dropout_decay.schedules.errors import InputError
+from dropout_decay.base.errors import InputError
+from dropout_decay.schedules.timeline import Counts, Timeline, one_or_each
 from dropout_decay.schedules.training.callback import LOG_KEY, SchedulingCallback, needing_extra
 from dropout_decay.schedules.training.sampler import ExpandingPrefixSampler
-from dropout_decay.schedules.training.timeline import Counts, Timeline, one_or_each
 
 with needing_extra("lightning"):
     from lightning.pytorch import Callback, LightningModule, Trainer

@@ -9,20 +9,18 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from dropout_decay.base.errors import InputError
+from dropout_decay.base.files import atomic_path, check_format_version, content_hash
 from dropout_decay.data.readers.streams import damaged, open_bytes
 from dropout_decay.data.tokens.tokenizer import Tokenizer
+from dropout_decay.model.gpt.passes import Weights
+from dropout_decay.model.gpt.stack import State
 from dropout_decay.model.protocol import Protocol
 from dropout_decay.model.run import Losses, Run
-from dropout_decay.model.stack import State
-from dropout_decay.model.weights import Weights
-from dropout_decay.schedules.errors import InputError
-from dropout_decay.schedules.files import atomic_path, check_format_version, content_hash
 from dropout_decay.schedules.schedule import Schedule
 
 FORMAT = "dropout-decay weights"
 FORMAT_VERSION = 1
-WEIGHTS_FOLDER = "weights"
-SUFFIX = ".safetensors"
 
 
 @dataclass(frozen=True, eq=False)

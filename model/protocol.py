@@ -1,18 +1,31 @@
-"""Everything about a run but its corpus, schedule and seed."""
+"""Everything about a run but its corpus, schedule and seed, and the windows of tokens that its losses are taken on."""
 
+from __future__ import annotations
+
+import itertools
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import Annotated, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
-from dropout_decay.schedules.errors import InputError
-from dropout_decay.schedules.files import content_hash
-from dropout_decay.schedules.record import Record, Whole
-from dropout_decay.schedules.schedule import Stage
+from dropout_decay.base.errors import InputError
+from dropout_decay.base.files import content_hash
+from dropout_decay.base.record import Record, Whole
+from dropout_decay.schedules.knobs import Step, applied_knobs
+from dropout_decay.schedules.schedule import Schedule, Stage
 
+if TYPE_CHECKING:  # commands that only print should not wait for numpy
+    import numpy as np
+    from numpy.typing import NDArray
+
+_FIRST_FIELDS = (
+    *("model", "stream_token_caps", "stage_steps", "batch_size", "block_size", "vocab_size", "val_tokens", "lr"),
+    *("weight_decay", "grad_clip", "eval_batches", "train_eval_batches", "trace_eval_batches", "log_every"),
+)
 MOST_STAGES = 100
 MOST_STEPS = 1_000_000
 FEWEST_TOKEN_IDS = 257
@@ -32,6 +45,10 @@ def _distinct(seeds: tuple[int, ...]) -> tuple[int, ...]:
 Seeds = Annotated[tuple[Seed, ...], Field(min_length=1), AfterValidator(_distinct)]
 
 
+def unused_seeds(n_seeds: int, first: int, taken: Collection[int]) -> list[int]:
+    return list(itertools.islice((seed for seed in itertools.count(first) if seed not in taken), n_seeds))
+
+
 @dataclass(frozen=True)
 class ModelShape:
     layers: int
@@ -40,7 +57,7 @@ class ModelShape:
     name: str
 
     @classmethod
-    def parse(cls, text: str) -> "ModelShape":
+    def parse(cls, text: str) -> ModelShape:
         match = re.fullmatch(r"(?:([^=]+)=)?([1-9]\d*)x([1-9]\d*)x([1-9]\d*)", text.strip(), re.IGNORECASE)
         if not match:
             raise InputError(f"{text!r} is not a model. Write [NAME=]LAYERSxHEADSxWIDTH, such as 12x8x320.")
@@ -145,7 +162,38 @@ class Protocol(Record):
             for number, cap in enumerate(self.stream_token_caps, 1)
         )
 
+    def definition(self) -> dict[str, Any]:
+        return self.stable_fields(_FIRST_FIELDS)
+
+    def knob_values(self, schedule: Schedule, stage: int) -> dict[str, NDArray[np.float64]]:
+        """Each applied knob at each step of a stage. This is all that the trainer and the cache know of a schedule."""
+        import numpy as np
+
+        midpoints = np.arange(self.stage_steps) + 0.5
+        steps = Step(stage, self.stage_steps, midpoints, (stage * self.stage_steps + midpoints) / self.n_steps)
+        values = {of.name: of.at_step(schedule, steps, getattr(self, of.name, None)) for of in applied_knobs()}
+        return {name: np.asarray(value) + np.zeros(self.stage_steps) for name, value in values.items()}
+
     @cached_property
     def fingerprint(self) -> str:
         """Leaves out the model's nickname, which changes no result."""
-        return content_hash({**self.model_dump(mode="json"), "model": str(self.shape)})
+        return content_hash(self.definition() | {"model": str(self.shape)})
+
+
+def spread_windows(protocol: Protocol, region: range, n_batches: int) -> NDArray[np.int64]:
+    """[n_batches, batch size] starts of windows spread evenly across `region`, and wholly inside it."""
+    import numpy as np
+
+    last = region.stop - protocol.block_size - 1
+    starts = np.linspace(region.start, last, n_batches * protocol.batch_size).astype(np.int64)
+    return starts.reshape(n_batches, protocol.batch_size)
+
+
+def selection_half(protocol: Protocol) -> range:
+    """The validation tokens on which anything may be chosen."""
+    return range(protocol.val_tokens // 2)
+
+
+def claim_half(protocol: Protocol) -> range:
+    """The validation tokens kept for a holdout's claim."""
+    return range(protocol.val_tokens // 2, protocol.val_tokens)

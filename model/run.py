@@ -3,9 +3,13 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from statistics import fmean
 from typing import NamedTuple
 
 from dropout_decay.schedules.schedule import Schedule
+
+# Where an output folder keeps the weights of a run.
+WEIGHTS_FOLDER, SUFFIX = "weights", ".safetensors"
 
 
 @dataclass(frozen=True)
@@ -56,3 +60,8 @@ class Losses:
     @property
     def trajectory(self) -> float:
         return sum(self.val) / len(self.val)
+
+
+def mean_losses(runs: Sequence[Losses]) -> list[float]:
+    """Validation loss by stage."""
+    return [fmean(by_run) for by_run in zip(*(losses.val for losses in runs), strict=True)]

@@ -3,25 +3,23 @@
 import gc
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dropout_decay.base.errors import InputError
 from dropout_decay.data.tokens.splitting import Splits
-from dropout_decay.model import memory
-from dropout_decay.model.engine import Engine
-from dropout_decay.model.evaluation import claim_half, selection_half, spread_windows
-from dropout_decay.model.knobs import stage_knobs
-from dropout_decay.model.layout import Capacity, lay_out, measure_capacity, run_in_lanes
-from dropout_decay.model.protocol import Protocol
+from dropout_decay.model.devices import memory
+from dropout_decay.model.devices.engine import Engine
+from dropout_decay.model.devices.layout import DeviceLimits, lay_out, measure_limits, run_side_by_side
+from dropout_decay.model.gpt.stack import Stack, State
+from dropout_decay.model.protocol import Protocol, claim_half, selection_half, spread_windows
 from dropout_decay.model.run import Losses, Run, TracePoint
-from dropout_decay.model.stack import Stack, State
-from dropout_decay.schedules.errors import InputError
 
 Advance = Callable[[int], None]
 
@@ -37,14 +35,22 @@ def load_tokens(protocol: Protocol, splits: Splits, engine: Engine) -> Tensor:
     return torch.from_numpy(np.concatenate([prefix, splits.val], dtype=np.int32)).to(engine.device)
 
 
-class Checkpoints:
-    """Where runs find the state that they go on from, and leave their stages. This one keeps nothing."""
+class StageEnd(NamedTuple):
+    run: Run
+    stage: int
+    losses: Losses
+    state: State | None
 
-    def state_before(self, run: Run, stage: int) -> State:
-        raise LookupError(f"there is no checkpoint of {run.schedule.name} before stage {stage + 1}")
 
-    def stage_done(self, run: Run, stage: int, losses: Losses, export: Callable[[], State]) -> None:
-        """Called from the thread that trains, after each stage."""
+@dataclass(frozen=True)
+class Span:
+    """The stages that some runs train without a break."""
+
+    stages: range
+    starts: Mapping[Run, State] = field(default_factory=dict)
+    """Each run's state before them, unless they begin with the first."""
+    exported: Container[tuple[Run, int]] = ()
+    """The runs and stages after which the state is wanted."""
 
 
 def _train_stage(stack: Stack, runs: Sequence[Run], stage: int, advance: Advance) -> list[Losses]:
@@ -66,11 +72,11 @@ def _train_stage(stack: Stack, runs: Sequence[Run], stage: int, advance: Advance
         windows(range(cap), protocol.train_eval_batches),
         windows(claim_half(protocol), protocol.eval_batches if is_last else 0, val_offset),
     )
-    by_member = (stage_knobs(run.schedule, protocol, stage) for run in runs)
-    knobs = [np.stack(knob, -1) for knob in zip(*by_member, strict=True)]
+    by_member = [protocol.knob_values(run.schedule, stage) for run in runs]
+    knobs = {name: np.stack([values[name] for values in by_member], -1) for name in by_member[0]}
     trace_steps: list[int] = []
     traced: list[Tensor] = []
-    for step in stack.train(protocol.stage_steps, cap, *knobs):
+    for step in stack.train(protocol.stage_steps, cap, **knobs):
         if protocol.traces(step):
             trace_steps.append(step)
             traced += map(loss_on, at_trace_points)
@@ -81,47 +87,23 @@ def _train_stage(stack: Stack, runs: Sequence[Run], stage: int, advance: Advance
     ]
 
 
-@dataclass(frozen=True)
-class Course:
-    """What the runs of one request have in common."""
-
-    protocol: Protocol
-    tokens: Tensor
-    engine: Engine
-    stages: range
-    checkpoints: Checkpoints
-
-
-def train_stack(course: Course, runs: Sequence[Run], advance: Advance = lambda _: None) -> list[Losses]:
+def train_stack(
+    protocol: Protocol,
+    tokens: Tensor,
+    engine: Engine,
+    span: Span,
+    runs: Sequence[Run],
+    advance: Advance = lambda _: None,
+) -> Iterator[list[StageEnd]]:
     """Train `runs` together. `advance` is told of each step, with the number of runs that took it."""
-    stack = Stack(course.protocol, [run.seed for run in runs], course.tokens, course.engine)
-    if first := course.stages.start:
-        states = [course.checkpoints.state_before(run, first) for run in runs]
-        stack.restore(states, first * course.protocol.stage_steps)
-    by_stage = []
-    for stage in course.stages:
-        by_stage.append(_train_stage(stack, runs, stage, advance))
-        for member, (run, losses) in enumerate(zip(runs, by_stage[-1], strict=True)):
-            course.checkpoints.stage_done(run, stage, losses, partial(stack.export, member))
-    return [Losses.join(parts) for parts in zip(*by_stage, strict=True)]
-
-
-def _train_or_split(course: Course, runs: Sequence[Run], advance: Advance) -> list[Losses]:
-    protocol, engine = course.protocol, course.engine
-    try:
-        return train_stack(course, runs, advance)
-    except (RuntimeError, MemoryError) as error:
-        if not memory.is_out_of_memory(error):
-            raise
-    gc.collect()  # the error's frames may still hold the failed stack
-    memory.release(engine)
-    if len(runs) == 1:
-        raise InputError(
-            f"{engine.device} ran out of memory on a single run of {protocol.shape}. Free some, "
-            "or use a smaller model, --batch-size or --block-size."
-        )
-    halves = runs[: len(runs) // 2], runs[len(runs) // 2 :]
-    return [losses for half in halves for losses in _train_or_split(course, half, advance)]
+    stack = Stack(protocol, [run.seed for run in runs], tokens, engine)
+    if first := span.stages.start:
+        stack.restore([span.starts[run] for run in runs], first * protocol.stage_steps)
+    for stage in span.stages:
+        yield [
+            StageEnd(run, stage, losses, stack.export(member) if (run, stage) in span.exported else None)
+            for member, (run, losses) in enumerate(zip(runs, _train_stage(stack, runs, stage, advance), strict=True))
+        ]
 
 
 def train_runs(
@@ -129,33 +111,46 @@ def train_runs(
     splits: Splits,
     runs: Sequence[Run],
     engine: Engine,
-    capacity: Capacity | None = None,
+    limits: DeviceLimits | None = None,
     advance: Advance = lambda _: None,
-    stages: range | None = None,
-    checkpoints: Checkpoints | None = None,
-    threads_per_lane: int | None = None,
-) -> Iterator[dict[Run, Losses]]:
-    """Train any number of runs, by default through every stage, yielding each stack's losses as it ends."""
+    span: Span | None = None,
+    threads_per_stack: int | None = None,
+) -> Iterator[list[StageEnd]]:
+    """Train any number of runs, by default through every stage, yielding each stack's stages as they end.
+
+    A stack that runs out of memory begins again in halves, so a stage may come twice.
+    """
     for run in runs:
         run.schedule.check_stages(protocol.n_stages)
     if not runs:
         return
-    tokens = load_tokens(protocol, splits, engine)
-    course = Course(protocol, tokens, engine, stages or range(protocol.n_stages), checkpoints or Checkpoints())
-    layout = lay_out(protocol, len(runs), capacity or measure_capacity(protocol, engine), threads_per_lane)
+    tokens, span = load_tokens(protocol, splits, engine), span or Span(range(protocol.n_stages))
+    layout = lay_out(protocol, len(runs), limits or measure_limits(protocol, engine), threads_per_stack)
     # Stack-mates that share a seed share their initial draw and their noise.
     by_seed = sorted(runs, key=lambda run: run.seed)
 
-    def train(members: list[Run], stop: threading.Event) -> list[Losses]:
+    def train_or_split(members: list[Run], stop: threading.Event) -> Iterator[list[StageEnd]]:
         def advance_or_stop(n_runs: int) -> None:
             if stop.is_set():
                 raise CancelledError
             advance(n_runs)
 
-        losses = _train_or_split(course, members, advance_or_stop)
+        try:
+            yield from train_stack(protocol, tokens, engine, span, members, advance_or_stop)
+        except (RuntimeError, MemoryError) as error:
+            if not memory.is_out_of_memory(error):
+                raise
+        else:
+            memory.release(engine)
+            return
+        gc.collect()  # the error's frames may still hold the failed stack
         memory.release(engine)
-        return losses
+        if len(members) == 1:
+            raise InputError(
+                f"{engine.device} ran out of memory on a single run of {protocol.shape}. Free some, "
+                "or use a smaller model, --batch-size or --block-size."
+            )
+        for half in (members[: len(members) // 2], members[len(members) // 2 :]):
+            yield from train_or_split(half, stop)
 
-    stacks = [by_seed[members.start : members.stop] for members in layout.stacks]
-    for members, losses in run_in_lanes(train, stacks, layout, engine):
-        yield dict(zip(members, losses, strict=True))
+    yield from run_side_by_side(train_or_split, [by_seed[of.start : of.stop] for of in layout.stacks], layout, engine)

@@ -1,16 +1,14 @@
 """A schedule, and the facts about a stage from which one can be computed."""
 
-import math
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from itertools import filterfalse
 from statistics import fmean
 from typing import Any
 
-from dropout_decay.schedules.errors import InputError
+from dropout_decay.base.errors import InputError, suggestion
+from dropout_decay.schedules.knobs import KNOBS, Knob
 
-SITES = ("embedding", "attention", "residual")
-# Ramps and searches stop here, short of dropping everything.
-HIGHEST_RATE = 0.9
 # Searched rates are rounded to this many places, so that equal beginnings coincide exactly.
 RATE_DECIMALS = 6
 
@@ -29,72 +27,77 @@ class Stage:
     """Of the corpus, where there is one at hand."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Schedule:
-    """The value of each knob at each step. Whatever else is set, `dropout` is each stage's mean rate."""
+    """A name, and a value for any of the knobs in `KNOBS`, each of which is also an attribute.
+
+    Schedule("mine", [0.3, 0.2, 0.0], lr=2e-3, cooldown=0.2)
+    """
 
     name: str
     dropout: tuple[float, ...]
-    ramp: float = 0.0
-    """The climb inside each stage: at 1 the rate goes from 0 to twice its mean, and at -1 the other way."""
-    sites: tuple[float, ...] = (1.0,) * len(SITES)
-    """The relative rates of `SITES`, which are scaled to a mean of 1."""
-    lr: float | None = None
-    """The peak learning rate, if not the protocol's."""
-    warmup: float = 0.0
-    cooldown: float = 0.0
-    """Shares of the run over which the learning rate rises from 0 and falls to 0."""
-    weight_decay: tuple[float, ...] | None = None
-    """For each stage, if not the protocol's."""
+    others: tuple[tuple[str, Any], ...]
+    """The knobs that are not at their defaults, so that a knob added later leaves a schedule as it was."""
 
-    def __post_init__(self) -> None:
-        # Equal schedules must be stored alike: as floats, in tuples, and with no -0.0.
-        for knob, value in self._knobs().items():
-            if value is not None:
-                tidy = tuple(float(item) + 0.0 for item in value) if isinstance(value, Iterable) else float(value) + 0.0
-                object.__setattr__(self, knob, tidy)
-        self._require(
-            len(self.sites) == len(SITES) and min(self.sites) >= 0 and 0 < sum(self.sites) < math.inf,
-            f"sites are the relative rates of {', '.join(SITES)}, not {list(self.sites)}",
-        )
-        if abs((mean := fmean(self.sites)) - 1) > 1e-9:
-            object.__setattr__(self, "sites", tuple(share / mean for share in self.sites))
-        for rate in (*self.dropout, *(rate * max(self.sites) for rate in self.dropout)):
-            self._require(0 <= rate < 1, f"a dropout rate must be at least 0 and below 1, not {rate}")
-        self._require(-1 <= self.ramp <= 1, f"ramp must be from -1 to 1, not {self.ramp}")
-        self._require(self.lr is None or 0 < self.lr < math.inf, f"lr must be above 0, not {self.lr}")
-        for share in (self.warmup, self.cooldown):
-            self._require(0 <= share <= 1, f"warmup and cooldown are shares of the run, from 0 to 1, not {share}")
-        for decay in self.weight_decay or ():
-            self._require(0 <= decay < math.inf, f"weight decay must be 0 or more, not {decay}")
+    def __init__(
+        self, name: str, dropout: Iterable[float], *in_order: Any, others: Iterable[tuple[str, Any]] = (), **knobs: Any
+    ) -> None:
+        vars(self)["name"] = name
+        given = dict(others) | dict(zip(KNOBS, (dropout, *in_order), strict=False)) | knobs
+        for unknown in given.keys() - KNOBS.keys():
+            raise InputError(f"{name}: unknown knob {unknown!r}. {suggestion(unknown, KNOBS)}")
+        values = {key: self._tidy(knob, given[key]) for key, knob in KNOBS.items() if given.get(key) is not None}
+        rates = values.pop("dropout")
+        changed = tuple((key, value) for key, value in values.items() if value != KNOBS[key].default)
+        vars(self).update(dropout=rates, others=changed)
+        self._require((highest := max(rates, default=0) * max(self.sites)) < 1, f"a site's rate reaches {highest}")
+
+    def _tidy(self, knob: Knob, given: Any) -> Any:
+        """Equal schedules must be stored alike: as floats, in tuples, and with no -0.0."""
+        is_list = knob.by_stage or bool(knob.parts)
+        has_items = isinstance(given, Iterable) and getattr(given, "ndim", 1) > 0
+        self._require(has_items == is_list, f"{knob.name} is {'a list' if is_list else 'one number'}")
+        values = tuple(float(item) + 0.0 for item in (given if is_list else [given]))
+        for value in filterfalse(knob.allows, values):
+            raise InputError(f"{self.name}: {knob.name} must be {knob.rule}, not {value}.")
+        if knob.parts:
+            has_shares = len(values) == len(knob.parts) and sum(values) > 0
+            self._require(has_shares, f"{knob.name} are the relative rates of {', '.join(knob.parts)}, not {values}")
+            if abs((mean := fmean(values)) - 1) > 1e-9:
+                values = tuple(share / mean for share in values)
+        return values if is_list else values[0]
 
     def _require(self, holds: bool, rule: str) -> None:
         if not holds:
             raise InputError(f"{self.name}: {rule}.")
 
-    def _knobs(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)[1:]}
+    def __getattr__(self, name: str) -> Any:
+        if name not in KNOBS or name == "dropout":
+            raise AttributeError(f"a Schedule has no {name!r}")
+        return dict(self.others).get(name, KNOBS[name].default)
+
+    def __repr__(self) -> str:
+        return f"Schedule({self.name!r}, {', '.join(f'{key}={value!r}' for key, value in self.definition().items())})"
 
     @classmethod
     def static(cls, rate: float, n_stages: int) -> "Schedule":
         return cls(f"static_{rate:.10g}", (rate,) * n_stages)
 
-    def check_stages(self, n_stages: int) -> None:
-        for values in (self.dropout, self.weight_decay):
-            if values is not None:
-                self._require(len(values) == n_stages, f"give a value for each of {n_stages} stages, not {len(values)}")
+    def definition(self, n_stages: int | None = None) -> dict[str, Any]:
+        """The rates and every other knob that is set, as keyword arguments; or those of its first `n_stages`."""
+        knobs = {"dropout": self.dropout, **dict(self.others)}
+        return {key: value[:n_stages] if KNOBS[key].by_stage else value for key, value in knobs.items()}
 
-    def definition(self) -> dict[str, Any]:
-        """The rates and every other knob that is set, as keyword arguments."""
-        defaults = {field.name: field.default for field in fields(self)}
-        return {knob: value for knob, value in self._knobs().items() if value != defaults[knob]}
+    def check_stages(self, n_stages: int) -> None:
+        for values in (value for key, value in self.definition().items() if KNOBS[key].by_stage):
+            self._require(len(values) == n_stages, f"give a value for each of {n_stages} stages, not {len(values)}")
 
     @property
     def varies_other_knobs(self) -> bool:
-        """Whether it sets more than a formula can: the rates and their ramp."""
-        return bool(self.definition().keys() - {"dropout", "ramp"})
+        """Whether it sets more than a formula can."""
+        return not all(KNOBS[key].in_formula for key, _ in self.others)
 
     @property
     def is_static(self) -> bool:
         """One rate throughout, under the protocol's own optimizer."""
-        return len(set(self.dropout)) == 1 and self.definition().keys() == {"dropout"}
+        return len(set(self.dropout)) == 1 and not self.others

@@ -11,8 +11,8 @@ from typing import Any, Self, TypeVar
 
 from sqlalchemy import URL, exc, make_url
 
-from dropout_decay.schedules.errors import InputError
-from dropout_decay.search.progress import Progress
+from dropout_decay.base.errors import InputError
+from dropout_decay.base.progress import Progress
 
 Outcome = TypeVar("Outcome")
 PATIENCE_SECONDS = 600.0

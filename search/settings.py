@@ -2,23 +2,27 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Literal, Self, get_args
+from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
+from dropout_decay.base.code_fingerprint import code_fingerprint
 from dropout_decay.model.protocol import Count, Positive, Seed, Seeds
-from dropout_decay.schedules.formula import Formula
-from dropout_decay.schedules.frozen import load_formula
+from dropout_decay.schedules.families import OWN_FAMILIES
+from dropout_decay.schedules.formula.frozen import load_formula
+from dropout_decay.schedules.formula.terms import Formula
 from dropout_decay.schedules.schedule import Stage
-from dropout_decay.schedules.space import FamilyChoice, Knobs, Space
+from dropout_decay.schedules.space import FamilyChoice, KnobSettings, Space
 
 Sampler = Literal["guided", "tpe", "gp", "cmaes", "qmc", "grid", "random"]
 SAMPLERS = get_args(Sampler)
 DEFAULT_TRIALS = 24
+_FIRST_FIELDS = ("family", "options", "knobs", "scope", "batch", "seeds", "sampler", "seed", "grid_points", "pruner")
+_FIRST_KNOBS = ("ramp", "embedding", "attention", "lr", "warmup", "cooldown", "weight_decay")
 
 
 class SearchSettings(FamilyChoice):
-    knobs: Knobs = Field(default_factory=Knobs)
+    knobs: KnobSettings = Field(default_factory=dict)
     start: str | None = None
     scope: Literal["cell", "shared"] = "cell"
     trials: Positive | None = None
@@ -40,6 +44,17 @@ class SearchSettings(FamilyChoice):
     @cached_property
     def _start_formula(self) -> Formula | None:
         return load_formula(self.start).formula if self.start else None
+
+    def definition(self) -> dict[str, Any]:
+        """What the trials depend on. Budgets are not part of it, so they can grow."""
+        fields = self.stable_fields(_FIRST_FIELDS, exclude=("trials", "minutes", "leaders", "leader_seeds", "start"))
+        fields |= {
+            "knobs": dict.fromkeys(_FIRST_KNOBS) | fields["knobs"],
+            "options": self.chosen.model_dump(mode="json"),
+        }
+        if type(self.chosen) in OWN_FAMILIES.values():
+            fields["family's code"] = code_fingerprint(type(self.chosen))
+        return fields
 
     @property
     def space(self) -> Space:

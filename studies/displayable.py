@@ -1,4 +1,4 @@
-"""What every command's report can do in a notebook. pandas is imported only when a frame is asked for."""
+"""A command's result as strict JSON, or in a notebook. pandas is imported only when a frame is asked for."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ from collections.abc import Iterator, Mapping
 from html import escape
 from typing import TYPE_CHECKING, Any, get_args
 
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter
 
-from dropout_decay.schedules.errors import InputError, suggestion
+from dropout_decay.base.errors import InputError, suggestion
 
 if TYPE_CHECKING:
     import pandas as pd
+
 
 _MOST_ROWS_SHOWN = 30
 # Jupyter typesets whatever lies between dollar signs, except inside these classes.
@@ -97,3 +98,11 @@ class Displayable:
         frames = self._frames()
         facts = {name: value for name, value in _row(self).items() if name not in frames and value not in (None, [])}
         return notebook_html(type(self).__name__, facts, frames)
+
+
+FORMAT_VERSION = 1
+
+
+def to_json(report: object) -> str:
+    adapter: TypeAdapter[Any] = TypeAdapter(Any)
+    return adapter.dump_json({"format_version": FORMAT_VERSION, **adapter.dump_python(report)}, indent=2).decode()

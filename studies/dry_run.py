@@ -5,21 +5,21 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dropout_decay.model.engine import choose_engine
+from dropout_decay.base.errors import InputError
+from dropout_decay.model.devices.engine import choose_engine
+from dropout_decay.model.devices.timing import measure_cost
 from dropout_decay.model.protocol import Protocol
-from dropout_decay.model.timing import measure_cost
-from dropout_decay.schedules.errors import InputError
-from dropout_decay.schedules.frozen import FrozenFormula
+from dropout_decay.schedules.formula.frozen import FrozenFormula
 from dropout_decay.schedules.schedule import Schedule
-from dropout_decay.search.cell import cell_name
-from dropout_decay.studies import holdout, searching
+from dropout_decay.search.runs.cell import cell_name
 from dropout_decay.studies.budget import StageBudget, stage_budgets
-from dropout_decay.studies.calibration import check_calibration
+from dropout_decay.studies.commands import holdout, search
+from dropout_decay.studies.commands.calibrate import check_calibration
+from dropout_decay.studies.commands.run import schedules_for
+from dropout_decay.studies.config.overrides import Command
+from dropout_decay.studies.config.placement import Placement
+from dropout_decay.studies.config.study import Study
 from dropout_decay.studies.displayable import Displayable
-from dropout_decay.studies.experiment import schedules_for
-from dropout_decay.studies.overrides import Command
-from dropout_decay.studies.placement import Placement
-from dropout_decay.studies.study import Study
 
 
 class Work(NamedTuple):
@@ -70,7 +70,7 @@ def _search_work(study: Study) -> Iterator[Work]:
         known = []
         with suppress(InputError):  # the start may need the corpus, which a dry run does not read
             known = [space.schedule("trial_0", space.nearest(settings.start_rates(stages), stages), stages)]
-        yield Work("search", corpus.name, protocol, searching.planned_runs(study), n_at_once, known)
+        yield Work("search", corpus.name, protocol, search.planned_runs(study), n_at_once, known)
 
 
 def _holdout_work(study: Study, frozen: FrozenFormula | None) -> Iterator[Work]:

@@ -6,13 +6,13 @@ from typing import Any
 
 import pandas as pd
 
-from dropout_decay.schedules.formula import Formula
-from dropout_decay.search.results import result_rows, trace_rows
+from dropout_decay.schedules.formula.terms import Formula
+from dropout_decay.search.runs.results import result_rows, trace_rows
+from dropout_decay.search.runs.rows import Comparison
 from dropout_decay.studies.budget import StageBudget, stage_budgets
 from dropout_decay.studies.displayable import notebook_html
 from dropout_decay.studies.report.findings import Findings, read_findings
 from dropout_decay.studies.report.sections import plan_sections
-from dropout_decay.studies.report.summaries import StoredComparison
 from dropout_decay.studies.report.verdict import reach_verdict
 
 _RUN_COLUMNS = ["cell", "corpus", "model", "role", "schedule", "run", "seed"]
@@ -62,7 +62,7 @@ def _trial_rows(findings: Findings) -> list[dict[str, Any]]:
             "study": search.name,
             "trial": trial.number,
             "loss": trial.loss,
-            "is_winner": search.stored is not None and search.stored.winner == trial.number,
+            "is_winner": search.winner == trial.number,
             "compute": compute,
             **trial.by_cell[search.cells[0]].schedule.definition(),
         }
@@ -75,13 +75,13 @@ def load_results(folder: str | Path) -> Results:
     path = Path(folder).expanduser()
     findings = read_findings(path)
     source = findings.frozen or findings.held_out
-    comparisons = [{"cell": claim.cell.name, **dict(of)} for claim in findings.claims for of in claim.comparisons]
+    comparisons = [{"cell": claim.cell.name, **asdict(of)} for claim in findings.claims for of in claim.comparisons]
     stages = [{"cell": cell.name, **asdict(of)} for cell in findings.cells for of in stage_budgets(cell.stages)]
     return Results(
         verdict=reach_verdict(findings).headline,
         notes=[*findings.unfinished, *findings.notes],
         formula=source.formula if source else None,
-        comparisons=_frame(comparisons, ["cell", *StoredComparison.model_fields]),
+        comparisons=_frame(comparisons, ["cell", *(field.name for field in fields(Comparison))]),
         trials=_frame(_trial_rows(findings), _TRIAL_COLUMNS),
         runs=_frame(result_rows(findings.ledger), [*_RUN_COLUMNS, *_STAGE_COLUMNS]),
         trace=_frame(trace_rows(findings.ledger), [*_RUN_COLUMNS, "step", "val_loss", "train_loss"]),

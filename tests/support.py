@@ -10,9 +10,10 @@ import torch
 
 from dropout_decay import Protocol
 from dropout_decay.data.tokens.splitting import Splits
-from dropout_decay.model.engine import Engine
-from dropout_decay.schedules.formula import PUBLISHED
-from dropout_decay.studies.freezing import fit_and_freeze
+from dropout_decay.model.devices.engine import Engine
+from dropout_decay.model.run import Losses
+from dropout_decay.schedules.formula.terms import PUBLISHED
+from dropout_decay.studies.commands.fit import fit_and_freeze
 
 TINY_STUDY = """\
 corpus = "first.txt"
@@ -106,7 +107,7 @@ def any_rates(rng, start):
 def planted_table(
     formula, protocols=PLANTED_CELLS, n_runs=40, noise=0.0, seed=0, scatter=0.0, difficulty=None, draw_rates=any_rates
 ):
-    """Final loss is a bowl about the formula's rates. Earlier losses prefer less dropout, as real ones do.
+    """Final loss is a quadratic about the formula's rates. Earlier losses prefer less dropout, as real ones do.
 
     `scatter` moves each cell's best rates off the formula: all stages together, and each on its own.
     """
@@ -151,3 +152,11 @@ def planted_coverage(folder, repeats, **design):
         hits["rates"] += [of.low <= truth <= of.high for of, truth in rates]
         hits["form"].append(summary.coefficients.keys() == planted.coefficients.keys())
     return {name: float(np.mean(values)) for name, values in hits.items()}
+
+
+def losses_of(stacks):
+    """Each run's losses, from the stages that the trainer yields."""
+    by_run = {}
+    for end in (end for stack in stacks for end in stack):
+        by_run.setdefault(end.run, {})[end.stage] = end.losses
+    return {run: Losses.join(list(stages.values())) for run, stages in by_run.items()}

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from dropout_decay import InputError, prepare, run
-from dropout_decay.model.stack import Stack
+from dropout_decay.model.gpt.stack import Stack
 from tests.support import TINY_STUDY, made_up_text, strict_json
 
 

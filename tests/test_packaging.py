@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -12,23 +13,92 @@ from tests.support import strict_json
 
 ROOT = Path(__file__).parents[1]
 LAYERS = ["schedules", "data", "model", "search", "studies"]
-BANNED = {"schedules": {"optuna", "torch"}, "data": {"optuna", "torch"}, "model": {"optuna"}}
-# It works on a user's torch model, and imports torch when it is handed one.
+# Each may import from those before it. A module belongs to the longest of these that its name begins with.
+ORDER = [
+    "base",
+    *("schedules.knobs", "schedules.schedule", "schedules.timeline", "schedules.formula", "schedules.families"),
+    *("schedules.space", "schedules.training", "data"),
+    *(
+        "model.protocol",
+        "model.run",
+        "model.randomness",
+        "model.gpt.kernels",
+        "model.devices.engine",
+        "model.gpt",
+        "model.devices",
+        "model.training",
+        "model",
+    ),
+    *(
+        "search.database",
+        "search.settings",
+        "search.runs",
+        "search.samplers",
+        "search.trials",
+        "search.fit",
+        "search.cluster",
+    ),
+    *("studies.budget", "studies.displayable", "studies.config", "studies.claims", "studies.report", "studies.job"),
+    *("studies.commands", "studies", ""),
+]
+BANNED = {
+    **dict.fromkeys(
+        ["base", "schedules", "data", "search.fit", "studies.config", "studies.claims"], ("optuna", "torch")
+    ),
+    **dict.fromkeys(["model", "search.runs", "search.cluster"], ("optuna",)),
+    "studies.report": ("optuna", "torch"),
+    # It works on a user's torch model, and imports torch when it is handed one.
+    "schedules.training": ("optuna",),
+}
 USES_TORCH_LATE = ROOT / "schedules" / "training"
+SOURCE = {
+    Path(folder, name): ".".join(Path(folder, name).relative_to(ROOT / "dropout_decay").with_suffix("").parts)
+    for folder, _, names in os.walk(ROOT / "dropout_decay", followlinks=True)
+    for name in names
+    if name.endswith(".py")
+}
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-def test_imports_point_one_way(layer):
-    allowed = tuple(f"dropout_decay.{lower}" for lower in LAYERS[: LAYERS.index(layer) + 1])
-    for file in (ROOT / layer).rglob("*.py"):
-        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                for name in [node.module] if isinstance(node, ast.ImportFrom) else [of.name for of in node.names]:
-                    assert name.startswith(allowed) or not name.startswith("dropout_decay"), (file, name)
-                    banned = BANNED.get(layer, set()) - ({"torch"} if file.parent == USES_TORCH_LATE else set())
-                    assert name.split(".")[0] not in banned, (file, name)
+def owner(module, among):
+    return max((name for name in among if f"{module}.".startswith(f"{name}.")), key=len, default="")
+
+
+def imports(file):
+    """Less those that only a type checker reads."""
+    tree = ast.parse(file.read_text(encoding="utf-8"))
+    tree.body = [node for node in tree.body if not ast.unparse(node).startswith("if TYPE_CHECKING")]
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            yield from (
+                f"{node.module}.{of.name}" if isinstance(node, ast.ImportFrom) else of.name for of in node.names
+            )
+
+
+def test_imports_point_one_way():
+    upward = {
+        (module, name)
+        for file, module in SOURCE.items()
+        for name in imports(file)
+        if name.split(".")[0] in BANNED.get(owner(module, BANNED), ())
+        or (
+            name.startswith("dropout_decay.")
+            and ORDER.index(owner(name.removeprefix("dropout_decay."), ORDER)) > ORDER.index(owner(module, ORDER))
+        )
+    }
+    assert len(SOURCE) > 100
+    assert not upward
+
+
+def test_no_folder_has_more_than_14_modules():
+    assert max(Counter(file.parent for file in SOURCE).values()) <= 14
+
+
+@pytest.mark.parametrize("module", ["search.fit.fitting", "studies.claims.comparison", "studies.commands.status"])
+def test_fits_claims_and_status_need_neither_torch_nor_optuna(module):
+    code = f"import sys, dropout_decay.{module}; print(*sys.modules)"
+    assert not {"torch", "optuna"} & set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
 
 
 def test_schedules_import_without_torch():
@@ -37,8 +107,8 @@ def test_schedules_import_without_torch():
     modules += ["schedules.training.scheduler", "schedules.training.sampler"]
     code = f"import sys, {', '.join(f'dropout_decay.{module}' for module in modules)}; print(*sys.modules)"
     imported = set(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split())
-    assert "dropout_decay.schedules.formula" in imported
-    assert not imported & BANNED["schedules"]
+    assert "dropout_decay.schedules.formula.terms" in imported
+    assert not imported & set(BANNED["schedules"])
 
 
 @pytest.fixture(scope="module")

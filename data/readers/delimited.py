@@ -10,6 +10,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO
 
+from dropout_decay.base.errors import InputError
 from dropout_decay.data.readers.streams import (
     MAX_ROW_CHARACTERS,
     as_text,
@@ -17,7 +18,6 @@ from dropout_decay.data.readers.streams import (
     format_suffix,
     wrong_encoding,
 )
-from dropout_decay.schedules.errors import InputError
 
 SEPARATORS = (",", ";", "\t")
 HEADER_SEARCH_LINES = 50

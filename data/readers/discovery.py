@@ -10,12 +10,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from dropout_decay.base.errors import InputError, suggestion
 from dropout_decay.data.corpus import NAMED_CORPORA
 from dropout_decay.data.readers.documents import PLAIN_TEXT, Part
 from dropout_decay.data.readers.records import JSON_LINES, PARQUET, TABLES
 from dropout_decay.data.readers.streams import damaged, format_suffix, is_compressed
 from dropout_decay.data.readers.token_files import TOKEN_FILES
-from dropout_decay.schedules.errors import InputError, suggestion
 
 HASHED_BYTES = 1 << 25
 # A corpus of more bytes on disk than the first figure is sampled down to about the second.

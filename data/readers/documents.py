@@ -10,11 +10,11 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
+from dropout_decay.base.errors import InputError
 from dropout_decay.data.corpus import Corpus
 from dropout_decay.data.readers import records
 from dropout_decay.data.readers.streams import MAX_ROW_CHARACTERS, as_text, format_suffix, open_bytes, wrong_encoding
 from dropout_decay.data.tokens.pieces import split_long_text, tidy
-from dropout_decay.schedules.errors import InputError
 
 PLAIN_TEXT = ("", ".txt", ".text", ".raw", ".tokens")
 _BLOCK_CHARACTERS = 1 << 18

@@ -10,11 +10,11 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from dropout_decay.base.errors import InputError
 from dropout_decay.data.corpus import NAMED_CORPORA, cache_folder
 from dropout_decay.data.readers import discovery
 from dropout_decay.data.readers.documents import not_text
 from dropout_decay.data.readers.records import find_column, is_missing
-from dropout_decay.schedules.errors import InputError
 
 DOCUMENTS_FOLDER = "documents"
 # Too little text for any study, so a list this short is one of paths, perhaps mistyped.

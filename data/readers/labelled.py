@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from dropout_decay.base.errors import InputError
 from dropout_decay.data.corpus import check_encoding
 from dropout_decay.data.readers.records import TABLES, Wanted, find_column, is_missing, matching, read_records
 from dropout_decay.data.readers.streams import format_suffix
-from dropout_decay.schedules.errors import InputError
 
 MOST_EXAMPLES = 100_000
 MOST_CHARACTERS = 50_000_000

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
+from dropout_decay.base.errors import InputError
 from dropout_decay.data.readers.delimited import Delimited, HeaderNotFoundError, open_delimited
 from dropout_decay.data.readers.streams import (
     MAX_ROW_CHARACTERS,
@@ -20,7 +21,6 @@ from dropout_decay.data.readers.streams import (
     open_bytes,
     wrong_encoding,
 )
-from dropout_decay.schedules.errors import InputError
 
 PARQUET = (".parquet", ".pq")
 ARROW = (".arrow", ".feather", ".ipc")

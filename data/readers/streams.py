@@ -11,13 +11,14 @@ from typing import IO, Any
 
 from isal import igzip, isal_zlib
 
-from dropout_decay.schedules.errors import InputError
+from dropout_decay.base.errors import InputError
 
 if sys.version_info >= (3, 14):
     from compression import zstd
 else:
     from backports import zstd
 
+_GzipError: type[Exception] = isal_zlib.error  # type: ignore[assignment]  # its stub has it as an instance
 MAX_ROW_CHARACTERS = 1 << 26
 
 
@@ -64,7 +65,7 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     try:
         with decompress(path) if decompress else path.open("rb") as stream:
             yield stream
-    except (OSError, EOFError, isal_zlib.IsalError, lzma.LZMAError, zstd.ZstdError) as error:
+    except (OSError, EOFError, _GzipError, lzma.LZMAError, zstd.ZstdError) as error:
         # The system's errors have a description; those of the decompressors do not.
         if reason := getattr(error, "strerror", None):
             raise InputError(f"Cannot read {path}: {reason}. Check the path and its permissions.") from error

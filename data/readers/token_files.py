@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from dropout_decay.base.errors import InputError
 from dropout_decay.data.readers.streams import damaged, is_compressed, open_bytes
-from dropout_decay.schedules.errors import InputError
 
 if TYPE_CHECKING:
     from dropout_decay.data.tokens.tokenizer import Tokens

@@ -10,11 +10,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from dropout_decay.base.errors import InputError
+from dropout_decay.base.files import content_hash
 from dropout_decay.data.corpus import Corpus, cache_folder
 from dropout_decay.data.difficulty import measure_difficulty
 from dropout_decay.data.overlap import TextSample, sample_text
 from dropout_decay.data.sources import Source, locate
-from dropout_decay.data.tokens.existing import find_cache
 from dropout_decay.data.tokens.leaks import RunFinder
 from dropout_decay.data.tokens.pieces import in_order, mixed
 from dropout_decay.data.tokens.splitting import Splits, characters_for, split_and_encode, tokenizer_sample_characters
@@ -22,14 +23,13 @@ from dropout_decay.data.tokens.store import (
     FORMAT_VERSION,
     MANIFEST_NAME,
     Manifest,
+    find_cache,
     hash_tokens,
     read_folder,
     read_manifest,
     write_folder,
 )
 from dropout_decay.data.tokens.tokenizer import MAX_VOCAB_SIZE, MIN_VOCAB_SIZE, Tokenizer
-from dropout_decay.schedules.errors import InputError
-from dropout_decay.schedules.files import content_hash
 
 _DECODE_BLOCK_TOKENS = 1 << 19
 
@@ -233,7 +233,7 @@ def _read_if_current(folder: Path, source: Source, sizes: _Sizes) -> TokenizedCo
 def _build(folder: Path, corpus: Corpus, source: Source, tokenizer: Tokenizer | None, sizes: _Sizes) -> TokenizedCorpus:
     from filelock import FileLock
 
-    from dropout_decay.data.tokens.progress import token_progress
+    from dropout_decay.base.progress import token_progress
 
     vocab_size, total = sizes.vocab_size, sizes.train_tokens + sizes.val_tokens
     if source.holds_tokens:

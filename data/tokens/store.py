@@ -1,4 +1,4 @@
-"""A cache folder on disk: the two published files and, if we wrote them, a manifest."""
+"""Cache folders on disk, and finding one without its corpus. Each has the two published files, and ours a manifest."""
 
 import hashlib
 import json
@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from dropout_decay.base.errors import InputError
+from dropout_decay.base.files import atomic_path, check_json_version, write_text
 from dropout_decay.data.readers.streams import damaged
 from dropout_decay.data.tokens.splitting import Built
 from dropout_decay.data.tokens.tokenizer import Tokenizer, Tokens, token_dtype
-from dropout_decay.schedules.errors import InputError
-from dropout_decay.schedules.files import atomic_path, write_text
 
 # Raise this with any change to the layout or to how text becomes tokens: it is part of a folder's key.
 FORMAT_VERSION = 2
@@ -111,3 +111,45 @@ def read_folder(folder: Path, vocab_size: int, manifest: Manifest | None) -> tup
             "Copy both files from the same cache."
         )
     return tokenizer, tokens
+
+
+def find_cache(cache_dir: Path, vocab_size: int, train_tokens: int, val_tokens: int) -> Path:
+    """`cache_dir` if it holds the published files, or else the one folder of ours in it that fits."""
+    published = tokenizer_path(cache_dir, vocab_size), tokens_path(cache_dir, vocab_size)
+    is_ours = (cache_dir / MANIFEST_NAME).exists()
+    if not is_ours and any(path.exists() for path in published):
+        return cache_dir
+    folders = [cache_dir] if is_ours else sorted(path.parent for path in cache_dir.glob(f"*/{MANIFEST_NAME}"))
+    caches = {folder: manifest for folder in folders if (manifest := read_manifest(folder))}
+    # A longer validation split than the cache's own would take in text that the tokenizer has seen.
+    usable = {
+        folder: manifest
+        for folder, manifest in caches.items()
+        if manifest.vocab_size == vocab_size and manifest.val_tokens >= val_tokens
+    }
+    long_enough = {folder: manifest for folder, manifest in usable.items() if manifest.train_tokens >= train_tokens}
+    choices = long_enough or usable
+    if len(choices) == 1:
+        return next(iter(choices))
+    if choices:
+        raise InputError(
+            f"{cache_dir} holds several caches. Give one of them as --cache-dir, or name the corpus with "
+            f"--corpus:{_listing(choices)}"
+        )
+    for folder in folders:
+        check_json_version(folder / MANIFEST_NAME, FORMAT_VERSION)
+    others = "".join(f"\n  {path}" for path in sorted(cache_dir.glob("tokens-v*.npy")) if not is_ours)
+    others += _listing(caches)
+    raise InputError(
+        f"{cache_dir} has no cache with a vocabulary of {vocab_size} and {val_tokens:,} validation tokens "
+        f"({published[0].name} and {published[1].name}). Check --cache-dir, --vocab-size and --val-tokens, "
+        f"or build one with --corpus.{' It holds:' if others else ''}{others}"
+    )
+
+
+def _listing(caches: dict[Path, Manifest]) -> str:
+    return "".join(
+        f"\n  {folder} (vocabulary {manifest.vocab_size}, {manifest.train_tokens:,} training and "
+        f"{manifest.val_tokens:,} validation tokens)"
+        for folder, manifest in caches.items()
+    )

@@ -10,7 +10,7 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from dropout_decay.schedules.errors import InputError
+from dropout_decay.base.errors import InputError
 
 Tokens = NDArray[np.integer[Any]]
 

@@ -27,7 +27,7 @@ def train(schedule, seed, *, text, width, stage_steps):
     torch.manual_seed(seed)
     tokens, model = torch.tensor(list(text.encode("ascii", "ignore"))), CharModel(width)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
-    # Ending at a low learning rate keeps luck out of the final loss.
+    # Ending at a low learning rate keeps noise out of the final loss.
     cooling = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, len(PREFIXES) * stage_steps)
     scheduler = dd.DropoutScheduler(model, schedule, stage_steps, optimizer=optimizer, exclude="gru")
     # Batches have a generator of their own, so that every schedule sees the same ones.

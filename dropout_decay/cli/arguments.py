@@ -5,14 +5,14 @@ import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from dropout_decay.base.errors import InputError, suggestion, without_passwords
 from dropout_decay.cli import inspecting
 from dropout_decay.data.corpus import NAMED_CORPORA
 from dropout_decay.model.protocol import Protocol
-from dropout_decay.schedules.errors import InputError, suggestion, without_passwords
-from dropout_decay.schedules.formula import TERMS
-from dropout_decay.schedules.frozen import SHIPPED
+from dropout_decay.schedules.formula.frozen import SHIPPED
+from dropout_decay.schedules.formula.terms import TERMS
 from dropout_decay.search.settings import SAMPLERS
-from dropout_decay.studies.study import preset_names
+from dropout_decay.studies.config.study import preset_names
 
 _LIST: dict[str, Any] = {"nargs": "+", "action": "extend"}
 _MAYBE_EMPTY_LIST: dict[str, Any] = {"nargs": "*", "action": "extend"}
@@ -26,7 +26,7 @@ class Parser(argparse.ArgumentParser):
 
 class _ShowVersions(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *others: Any, **named: Any) -> None:
-        from dropout_decay.search.versions import versions
+        from dropout_decay.base.versions import versions
 
         print(", ".join(f"{name} {version}" for name, version in versions().items()))
         parser.exit()

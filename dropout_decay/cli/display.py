@@ -5,23 +5,32 @@ from __future__ import annotations
 import math
 import shlex
 from collections.abc import Sequence
+from dataclasses import astuple
+from datetime import timedelta
 from itertools import groupby
 from typing import TYPE_CHECKING
 
-from dropout_decay.cli import display_fit
 from dropout_decay.cli.formatting import interval, notes, number, rates, spread, table
+from dropout_decay.studies.budget import BUDGET_COLUMNS
 
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from dropout_decay.studies.calibration import CalibrationReport
-    from dropout_decay.studies.comparison import Comparison
-    from dropout_decay.studies.doctor import Diagnosis
-    from dropout_decay.studies.experiment import RunReport, ScheduleSummary
-    from dropout_decay.studies.holdout import HoldoutReport
-    from dropout_decay.studies.preparation import PrepareReport
-    from dropout_decay.studies.rates import ScheduleReport
-    from dropout_decay.studies.searching import SearchedStudy, SearchReport
+    from dropout_decay.schedules.formula.frozen import FitSummary, Interval
+    from dropout_decay.search.cluster.worker import WorkerReport
+    from dropout_decay.search.runs.rows import Comparison
+    from dropout_decay.studies.commands.cache import CacheReport
+    from dropout_decay.studies.commands.calibrate import CalibrationReport
+    from dropout_decay.studies.commands.doctor import Diagnosis
+    from dropout_decay.studies.commands.fit import FitReport
+    from dropout_decay.studies.commands.holdout import HoldoutReport
+    from dropout_decay.studies.commands.prepare import PrepareReport
+    from dropout_decay.studies.commands.report import ReportFiles
+    from dropout_decay.studies.commands.run import RunReport, ScheduleSummary
+    from dropout_decay.studies.commands.schedule import ScheduleReport
+    from dropout_decay.studies.commands.search import SearchedStudy, SearchReport
+    from dropout_decay.studies.commands.status import Status
+    from dropout_decay.studies.dry_run import Estimate
 
 
 def _run_row(of: ScheduleSummary) -> list[str]:
@@ -133,7 +142,7 @@ def search(report: SearchReport) -> None:
 
 def calibration(report: CalibrationReport) -> None:
     _studies(report.studies)
-    display_fit.fit(report.fit)
+    fit(report.fit)
     print()
     holdout(report)
     _dashboard_hint(report.output_dir)
@@ -168,3 +177,115 @@ def doctor(report: Diagnosis) -> None:
         rows = ([name, f"{time:.2f}", f"{speed.plain_loop / time:.1f}x"] for name, time in times.items())
         table([speed.model, "ms per step", "speed"], rows)
     print("Verdict:", "this device trains correctly." if report.passed else "DO NOT TRAIN on this device.")
+
+
+def estimate(report: Estimate) -> None:
+    for cell in report.cells:
+        print(f"{cell.role} {cell.cell}: {cell.params:,} params, {cell.runs} runs", end="")
+        print(f", about {timedelta(seconds=round(cell.seconds))}")
+        table(list(BUDGET_COLUMNS), (list(map(format, astuple(of), BUDGET_COLUMNS.values())) for of in cell.stages))
+        if cell.schedules:
+            table(["schedule", "rates"], ([name, rates(dropout)] for name, dropout in cell.schedules.items()))
+    print(f"{report.n_runs} runs in about {timedelta(seconds=round(report.seconds))}", end="")
+    print(f" and {report.memory_bytes / 2**30:.1f} GiB, from a few steps timed on {report.engine}.")
+
+
+# The file holds every cell's rates; a long list would push the formula off the screen.
+_MOST_CELLS_SHOWN = 8
+
+
+def _span(interval: Interval) -> str:
+    return f"{interval.low:.2f}-{interval.high:.2f}"
+
+
+def _forms(summary: FitSummary) -> None:
+    ways = list(summary.forms[0].regret_leaving_out)
+    print("\nRegret: predicted final loss above a cell's best, by what was left out of the fit.")
+    table(
+        ["form", *ways, ""],
+        (
+            [
+                " + ".join(form.terms[:-1] or form.terms),
+                *(f"{form.regret_leaving_out[way]:.4f}" for way in ways),
+                "chosen" if form.is_chosen else "",
+            ]
+            for form in summary.forms
+        ),
+    )
+
+
+def _intervals(summary: FitSummary) -> None:
+    table(
+        ["term", "coefficient", "95% interval"],
+        ([name, f"{of.estimate:.3f}", f"{of.low:.3f} to {of.high:.3f}"] for name, of in summary.coefficients.items()),
+    )
+    *cells, reference = summary.rates
+    shown = cells[:_MOST_CELLS_SHOWN]
+    table(
+        ["cell", "95% intervals of its rates, by stage"],
+        ([cell.name, " ".join(map(_span, cell.rates))] for cell in (*shown, reference)),
+    )
+    if len(cells) > len(shown):
+        print(f"The file has those of the other {len(cells) - len(shown)} cells.\n")
+
+
+def fit(report: FitReport) -> None:
+    print(f"dropout = {report.fitted}")
+    print(
+        f"From {report.n_runs} runs in {report.n_cells} cells; {report.explained_variance:.0%} of variance explained."
+    )
+    if report.summary:
+        _forms(report.summary)
+        _intervals(report.summary)
+        cell = report.summary.next_cell
+        print(
+            f"The cell that would teach most next: {cell.params:,} params, a first cap of {cell.first_cap:,}, and "
+            f"{cell.steps_factor:g} times the steps of {cell.like} ({cell.tokens_per_stage:,} tokens a stage)."
+        )
+    notes(report.notes)
+    print(f"Frozen formula: {report.formula}")
+
+
+_MOST_FAILURES = 10
+
+
+def _state(report: Status) -> str:
+    if report.state == "finished":
+        return "The last job finished."
+    if report.state == "running":
+        left = f", about {timedelta(seconds=round(report.seconds_left))} left" if report.seconds_left else ""
+        return f"A job is running: {report.share_done or 0:.0%} done{left}."
+    if report.state == "stopped":
+        return "No job is running. If the last one was cut short, the same command resumes it."
+    return f"The last job {'failed' if report.state == 'failed' else 'was interrupted'}. The same command resumes it."
+
+
+def status(report: Status) -> None:
+    print(_state(report), end="\n\n")
+    rows = ([of.cell, of.role, of.runs_finished, of.runs_started, of.runs_diverged or ""] for of in report.cells)
+    table(["cell", "role", "runs finished", "runs started", "diverged"], rows)
+    if report.workers:
+        table(["worker", "device", "runs in hand"], ([of.name, of.device, of.runs] for of in report.workers))
+    if report.failures:
+        shown = report.failures[-_MOST_FAILURES:]
+        print(f"Failures{f', the last {len(shown)} of {len(report.failures)}' if shown != report.failures else ''}:")
+        print(*(f"  {of.time}  {of.subject}: {of.cause}" for of in shown), sep="\n", end="\n\n")
+    print(f"Frozen formula: {report.formula or 'none yet'}")
+
+
+def worker(report: WorkerReport) -> None:
+    why = "The job has finished." if report.job_is_finished else "The job has long been silent."
+    print(f"{why} This worker trained {report.runs_trained} runs.")
+
+
+def cache(report: CacheReport) -> None:
+    rows = ([of.kind, f"{of.files:,}", f"{of.bytes / 2**20:,.1f}", of.folder] for of in report.parts)
+    table(["kind", "files", "MiB", "folder"], rows)
+    if report.bytes_freed:
+        print(f"Freed {report.bytes_freed / 2**20:,.1f} MiB of checkpoints.")
+
+
+def report(files: ReportFiles) -> None:
+    print(f"Report: {files.report}")
+    if exported := [*files.figures, *files.tables]:
+        print(f"Exported {len(exported)} files to {exported[0].parent}")

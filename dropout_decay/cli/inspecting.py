@@ -6,12 +6,12 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
+from dropout_decay.base.errors import InputError
 from dropout_decay.cli.formatting import table
 from dropout_decay.inspecting import inspect_attention, inspect_probe, inspect_sample, inspect_tokens
 from dropout_decay.model.inspection.settings import Probing, Sampling
 from dropout_decay.model.inspection.text import MOST_CHARACTERS
-from dropout_decay.schedules.errors import InputError
-from dropout_decay.studies.strict_json import to_json
+from dropout_decay.studies.displayable import to_json
 
 DEFAULT_PAGE = "attention.html"
 # Each view's function, and the flags that it takes.

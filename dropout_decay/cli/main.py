@@ -9,26 +9,26 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dropout_decay import api
-from dropout_decay.cli import display, display_estimate, display_fit, display_state, inspecting
+from dropout_decay.base.errors import InputError
+from dropout_decay.base.signals import Terminated, leaving_on_sigterm
+from dropout_decay.cli import display, inspecting
 from dropout_decay.cli.arguments import parse_arguments
-from dropout_decay.schedules.errors import InputError
-from dropout_decay.search.signals import Terminated, leaving_on_sigterm
-from dropout_decay.studies.overrides import resolve
-from dropout_decay.studies.plugins import load_plugins
-from dropout_decay.studies.strict_json import to_json
+from dropout_decay.studies.config.overrides import resolve
+from dropout_decay.studies.config.plugins import load_plugins
+from dropout_decay.studies.displayable import to_json
 
 _COMMANDS: dict[str, tuple[Callable[..., Any], Callable[[Any], None]]] = {
     "calibrate": (api.calibrate, display.calibration),
     "search": (api.run_search, display.search),
-    "fit": (api.fit, display_fit.fit),
+    "fit": (api.fit, display.fit),
     "holdout": (api.holdout, display.holdout),
     "run": (api.run, display.run),
     "schedule": (api.schedule, display.schedule),
     "prepare": (api.prepare, display.prepare),
-    "status": (api.status, display_state.status),
-    "report": (api.report, display_state.report),
-    "worker": (api.worker, display_state.worker),
-    "cache": (api.cache, display_state.cache),
+    "status": (api.status, display.status),
+    "report": (api.report, display.report),
+    "worker": (api.worker, display.worker),
+    "cache": (api.cache, display.cache),
     "dashboard": (api.dashboard, lambda _: None),
     "doctor": (api.doctor, display.doctor),
 }
@@ -47,7 +47,7 @@ def _execute(command: Any, flags: dict[str, Any]) -> int:
         return 0
     function, show = _COMMANDS[command]
     if flags.pop("dry_run", False):
-        function, show, flags = api.dry_run, display_estimate.estimate, {"command": command, **flags}
+        function, show, flags = api.dry_run, display.estimate, {"command": command, **flags}
     report = function(**flags)
     if as_json:
         print(to_json(report))

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from dropout_decay.base.errors import InputError
+from dropout_decay.base.files import write_text
 from dropout_decay.model.inspection.reader import Reader
 from dropout_decay.model.inspection.text import Token
 from dropout_decay.model.inspection.view import LETTERS, TEMPLATES, OfRun, Origin, Section, View, figure
-from dropout_decay.schedules.errors import InputError
-from dropout_decay.schedules.files import write_text
 
 MOST_TOKENS = 512
 # The page holds each weight as a whole number of these parts.

@@ -11,9 +11,9 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
+from dropout_decay.base.errors import InputError
 from dropout_decay.data.readers.labelled import Example
 from dropout_decay.model.inspection.text import as_trained
-from dropout_decay.schedules.errors import InputError
 
 N_FOLDS = 5
 N_SHUFFLES = 199

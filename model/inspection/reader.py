@@ -1,20 +1,60 @@
 """A kept model reading text, through the trainer's own forward pass: on the CPU, in float32, without dropout."""
 
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from dropout_decay.model import gpt
-from dropout_decay.model.inspection.text import Token, describe
+from dropout_decay.base.errors import InputError
+from dropout_decay.model.gpt import passes
+from dropout_decay.model.gpt.kernels.interface import LOGIT_CAP, Normed, Saved, Site
+from dropout_decay.model.gpt.kernels.plain import PlainKernels, host_noise
+from dropout_decay.model.inspection.text import Token, describe, printable
 from dropout_decay.model.kept import KeptModel
-from dropout_decay.model.kernels.interface import LOGIT_CAP, Normed, Saved, Site
-from dropout_decay.model.kernels.noise import host_noise
-from dropout_decay.model.kernels.plain import PlainKernels
 from dropout_decay.model.protocol import Protocol
-from dropout_decay.schedules.errors import InputError
+from dropout_decay.model.run import SUFFIX, WEIGHTS_FOLDER
+
+MOST_RUNS = 2
+_MOST_LISTED = 40
+
+
+def _files_at(path: Path) -> list[Path]:
+    try:
+        path.stat()
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"There is no run at {printable(str(path))[:200]}. Give the text first, in quotes, "
+            "and then one or two weights files or folders."
+        ) from error
+    if not path.is_dir():
+        if path.suffix.lower() != SUFFIX:
+            raise InputError(f"{path} is not a run. Give a {SUFFIX} file from --keep-weights, or its folder.")
+        return [path]
+    folder = path / WEIGHTS_FOLDER if (path / WEIGHTS_FOLDER).is_dir() else path
+    search = folder.rglob if WEIGHTS_FOLDER in folder.resolve().parts else folder.glob
+    # A hidden file is one that is still being written.
+    if files := sorted(file for file in search(f"*{SUFFIX}") if not file.name.startswith(".")):
+        return files
+    raise InputError(
+        f"{path} holds no kept weights. Repeat its `run` or `holdout` with --keep-weights. After `calibrate`, use "
+        "`holdout DIR --study DIR/study.resolved.toml --output-dir DIR --keep-weights`."
+    )
+
+
+def find_runs(paths: Sequence[Path]) -> list[Path]:
+    files = [file for path in paths for file in _files_at(path)]
+    if not files:
+        raise InputError("No run was given. Give one or two weights files or folders.")
+    if len(files) > MOST_RUNS:
+        listing = "".join(f"\n  {printable(shlex.quote(str(file)))}" for file in files[:_MOST_LISTED])
+        rest = f"\n  and {len(files) - _MOST_LISTED} more" if len(files) > _MOST_LISTED else ""
+        raise InputError(f"That is {len(files)} runs. Choose one, or two to see side by side, by path:{listing}{rest}")
+    return files
+
 
 BATCH_TOKENS = 2048
 
@@ -90,7 +130,7 @@ class Reader:
         weights = self.model.weights
         if not predicts:
             weights = weights._replace(head=weights.head[..., :0])
-        logits = kernels.capped(gpt.predict(kernels, weights, inputs.view(1, -1)))
+        logits = kernels.capped(passes.predict(kernels, weights, inputs.view(1, -1)))
         self._require_finite(logits, kernels.normed[-1])
         return Reading(
             torch.unflatten(logits[0], 0, inputs.shape),

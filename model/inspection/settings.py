@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import Field
 
+from dropout_decay.base.record import Record
 from dropout_decay.model.protocol import Positive, Seed
-from dropout_decay.schedules.record import Record
 
 MOST_SAMPLED_TOKENS = 10_000
 

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from dropout_decay.schedules.errors import InputError
+from dropout_decay.base.errors import InputError
 
 MOST_CHARACTERS = 200_000
 _SHORT_ESCAPES = {"\n": "\\n", "\t": "\\t", "\r": "\\r"}

@@ -1,36 +1,26 @@
-"""Each module here defines a family, and is found by its presence. Users register theirs."""
+"""Families of schedules by name: the built-in ones, and those that users register."""
 
-import importlib
 import inspect
-import pkgutil
 from typing import TypeVar
 
-from dropout_decay.schedules.errors import NOT_REGISTERED, InputError, suggestion
-from dropout_decay.schedules.family import Family
+from dropout_decay.base.errors import NOT_REGISTERED, InputError, suggestion
+from dropout_decay.schedules.families.built_in import Anchors, Fitted, Pressure, Static
+from dropout_decay.schedules.families.family import Family
 
+_BUILT_IN: dict[str, type[Family]] = {family.name: family for family in (Anchors, Fitted, Pressure, Static)}
 OWN_FAMILIES: dict[str, type[Family]] = {}
 OwnFamily = TypeVar("OwnFamily", bound=type[Family])
 
 
-def _built_in_families() -> dict[str, type[Family]]:
-    modules = [importlib.import_module(module.name) for module in pkgutil.iter_modules(__path__, f"{__name__}.")]
-    return {
-        member.name: member
-        for module in modules
-        for member in vars(module).values()
-        if isinstance(member, type) and issubclass(member, Family) and member.__module__ == module.__name__
-    }
-
-
 def all_families() -> dict[str, type[Family]]:
-    return _built_in_families() | OWN_FAMILIES
+    return _BUILT_IN | OWN_FAMILIES
 
 
 def register_family(family: OwnFamily) -> OwnFamily:
     """A class decorator, after which studies can name the family."""
     if not (isinstance(family, type) and issubclass(family, Family)) or inspect.isabstract(family):
         raise InputError(f"A family is a subclass of Family that defines `ranges` and `rates`, not {family!r}.")
-    if not (name := getattr(family, "name", None)) or name in _built_in_families():
+    if not (name := getattr(family, "name", None)) or name in _BUILT_IN:
         raise InputError(f"Give {family.__name__} a `name` that no built-in family has.")
     OWN_FAMILIES[name] = family
     return family

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from dropout_decay.schedules.errors import InputError, suggestion
+from dropout_decay.base.errors import InputError, suggestion
+from dropout_decay.schedules.timeline import Counts, Timeline, one_or_each, whole
 from dropout_decay.schedules.training.plan import ScheduleSource
 from dropout_decay.schedules.training.scheduler import DropoutScheduler
-from dropout_decay.schedules.training.timeline import Counts, Timeline, one_or_each, whole
 
 if TYPE_CHECKING:
     from torch import nn

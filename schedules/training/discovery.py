@@ -1,4 +1,4 @@
-"""Finding every place where a model keeps a dropout rate."""
+"""Reading a user's model: where it keeps dropout rates, which site each belongs to, and its size."""
 
 import dis
 import inspect
@@ -14,7 +14,8 @@ import torch
 from torch import nn
 from torch.nn.modules.dropout import _DropoutNd
 
-from dropout_decay.schedules.errors import InputError
+from dropout_decay.base.errors import InputError, suggestion
+from dropout_decay.schedules.knobs import SITES
 from dropout_decay.schedules.training.live_rate import LiveRate
 
 Patterns = str | Iterable[str]
@@ -147,7 +148,8 @@ def _rate_attributes(kind: type, own: tuple[str, ...], is_dropout_class: bool) -
 def _indirect_reads(kind: type) -> list[tuple[frozenset[str], tuple[str, ...]]]:
     """For each method that reads rates from something other than `self`: the names that it uses, and those rates.
 
-    Most configs are read only by `__init__`. Those are left alone, since they are saved with the model.
+    Most configs are read only by `__init__`. Those are left alone, since they are saved with the model. Only the
+    bytecode can tell the two apart: a class from a notebook has no source, and tracing would need an input.
     """
     reads = []
     # Hugging Face's base class reads rates only to check its settings.
@@ -198,3 +200,65 @@ def _read(owner: Any, key: str) -> Any:
 
 def _join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
+
+
+_ATTENTION = r"att|attn|attention"
+_EMBEDDING = r"emb|embd|embed|embeddings?|pos|positional"
+_FEED_FORWARD = r"mlp|ff|ffn|feedforward|feed_forward"
+
+
+def sites_of(holders: list[Holder], told: Mapping[str, str]) -> list[str | None]:
+    """None where neither the user nor the names say."""
+    names = [holder.name for holder in holders]
+    given: dict[str, str] = {}
+    for pattern, site in told.items():
+        if site not in SITES:
+            raise InputError(f"unknown site {site!r}. {suggestion(str(site), SITES)}")
+        given |= dict.fromkeys(matching(pattern, names), site)
+    return [given.get(holder.name) or _by_name(holder) for holder in holders]
+
+
+def _by_name(holder: Holder) -> str | None:
+    *path, leaf = holder.name.split(".")
+    user = words(type(holder.user).__name__)
+    # First, so that `post_attention_dropout` is not taken for the attention weights'.
+    if _has(rf"resid|residual|proj|projection|out|output|post|hidden|activation|{_FEED_FORWARD}", leaf):
+        return "residual"
+    if _has(_EMBEDDING, leaf):
+        return "embedding"
+    if _has(_ATTENTION, leaf):
+        return "attention"
+    if isinstance(holder.user, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer):
+        return "residual"
+    if _has(rf"output|{_FEED_FORWARD}", user) or any(_has(_FEED_FORWARD, part) for part in path):
+        return "residual"
+    if _has(_ATTENTION, user):
+        # A bare number goes to the attention kernel, but a module may act on the weights or on the output.
+        return "attention" if holder.owner is holder.user else None
+    if _has(_EMBEDDING, user) or any(isinstance(child, nn.Embedding) for child in holder.user.children()):
+        return "embedding"
+    return "residual" if _has("block|layer", user) else None
+
+
+def _has(alternatives: str, name: str) -> bool:
+    return bool(re.search(rf"(^|_)({alternatives})\d*(_|$)", name.lower()))
+
+
+def count_params(model: nn.Module) -> int:
+    """Those that train, since only they can memorise. Tied weights count once, and sharded ones in full."""
+    sizes: dict[int, int] = {}
+    for module in model.modules():
+        # FSDP's wrapper class flattens its weights, and shows each rank only a slice. `fully_shard` shows full sizes.
+        flat = getattr(vars(module).get("_handle"), "flat_param", None)
+        if flat is not None:
+            originals = flat._params or [flat] * len(flat._numels)
+            sizes[id(flat)] = sum(size for size, of in zip(flat._numels, originals, strict=True) if of.requires_grad)
+    for weight in model.parameters():
+        if nn.parameter.is_lazy(weight):
+            raise InputError("The model has lazy parameters, which have no size yet. Run it once, or pass params.")
+        if weight.requires_grad and not getattr(weight, "_fsdp_flattened", False):
+            # DeepSpeed's ZeRO-3 empties each weight and notes its size.
+            sizes[id(weight)] = getattr(weight, "ds_numel", weight.numel())
+    if not (total := sum(sizes.values())):
+        raise InputError("The model has no parameters that train, so a formula has none to count. Pass params.")
+    return total

@@ -4,14 +4,15 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from dropout_decay.schedules.errors import InputError
+from dropout_decay.base.errors import InputError
+from dropout_decay.schedules.knobs import KNOBS, Step
 from dropout_decay.schedules.schedule import Schedule
-from dropout_decay.schedules.steps import share_of_peak_lr
-from dropout_decay.schedules.training.timeline import Timeline
+from dropout_decay.schedules.timeline import Timeline
 
 
 def optimizer_knobs(schedule: Schedule) -> list[str]:
-    return [knob for knob in schedule.definition() if knob in ("lr", "warmup", "cooldown", "weight_decay")]
+    """Whatever does not act on dropout is a setting of the optimizer's groups, under its own name."""
+    return [name for name, _ in schedule.others if KNOBS[name].modifies != "dropout"]
 
 
 class OptimizerLink:
@@ -32,18 +33,20 @@ class OptimizerLink:
 
     def apply(self, schedule: Schedule, timeline: Timeline, step: int) -> None:
         """First values are kept in the groups, as torch's schedulers do, so that they survive a checkpoint."""
+        stage, last = timeline.stage_at(step), min(step, timeline.n_steps - 1)
+        length = timeline.length(stage)
+        here = Step(stage, length, last + 0.5 - (timeline.end(stage) - length), (last + 0.5) / timeline.n_steps)
         groups = self._optimizer.param_groups
-        if schedule.lr or schedule.warmup or schedule.cooldown:
-            highest = max(group.setdefault("initial_lr", float(group["lr"])) for group in groups)
-            share = share_of_peak_lr(schedule, (min(step, timeline.n_steps - 1) + 0.5) / timeline.n_steps)
-            for group in groups:
-                lr = (schedule.lr or highest) * share * (group["initial_lr"] / highest if highest else 1)
+        for name in dict.fromkeys(KNOBS[knob].modifies or knob for knob in optimizer_knobs(schedule)):
+            if not all(name in group for group in groups):
+                kind = type(self._optimizer).__name__
+                raise InputError(
+                    f"{kind} has no {name.replace('_', ' ')} to schedule. Use one that has, such as AdamW."
+                )
+            firsts = [group.setdefault(f"initial_{name}", float(group[name])) for group in groups]
+            value = KNOBS[name].at_step(schedule, here, highest := max(firsts))
+            for group, first in zip(groups, firsts, strict=True):
+                # Groups keep their ratios on a log scale. Elsewhere one at 0 beside others was exempted on purpose.
+                own = value * (1 if not highest else first / highest if KNOBS[name].is_log_scaled else bool(first))
                 # A captured or compiled optimizer keeps its rate in a tensor.
-                group["lr"] = group["lr"].fill_(lr) if hasattr(group["lr"], "fill_") else lr
-        if schedule.weight_decay:
-            if not all("weight_decay" in group for group in groups):
-                raise InputError(f"{type(self._optimizer).__name__} has no weight decay to schedule. Use AdamW.")
-            decayed = [group for group in groups if group.setdefault("initial_weight_decay", group["weight_decay"])]
-            # A group with none, beside others with some, was exempted on purpose.
-            for group in decayed or groups:
-                group["weight_decay"] = schedule.weight_decay[timeline.stage_at(step)]
+                group[name] = group[name].fill_(own) if hasattr(group[name], "fill_") else own

@@ -1,18 +1,17 @@
 """Any kind of schedule, laid out over a user's optimizer steps."""
 
-import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dropout_decay.schedules.errors import InputError
-from dropout_decay.schedules.family import Family
-from dropout_decay.schedules.formula import Formula
-from dropout_decay.schedules.frozen import FrozenFormula, load_formula
+from dropout_decay.base.errors import InputError
+from dropout_decay.schedules.families.family import Family
+from dropout_decay.schedules.formula.frozen import FrozenFormula, load_formula
+from dropout_decay.schedules.formula.terms import Formula
+from dropout_decay.schedules.knobs import KNOBS, Step
 from dropout_decay.schedules.schedule import Schedule, Stage
-from dropout_decay.schedules.steps import ramped_rate
-from dropout_decay.schedules.training.timeline import Counts, Timeline, one_or_each, whole
+from dropout_decay.schedules.timeline import Counts, Timeline, one_or_each, whole
 
 ScheduleSource = Iterable[float] | Schedule | Family | Formula | FrozenFormula | str | Path
 _CURES = {
@@ -101,10 +100,9 @@ class Plan:
         stage = self.timeline.stage_at(step)
         if self.stream_size and stage != self._first_stage:
             self._apply_formula([self._stage(stage)])
-        mean = self.schedule.dropout[0 if self.stream_size else stage]
         length, left = self.timeline.length(stage), self.timeline.end(stage) - step
-        ramp = self.schedule.ramp if left > 0 else 0.0
-        return tuple(ramped_rate(mean * share, ramp, length - left + 0.5, length) for share in self.schedule.sites)
+        here = Step(0 if self.stream_size else stage, length, length - left + 0.5 if left > 0 else length / 2, None)
+        return tuple(KNOBS["dropout"].at_step(self.schedule, here))
 
     def _stages(self, count: int) -> list[Stage]:
         return [self._stage(index) for index in range(count)]
@@ -129,7 +127,7 @@ class Plan:
 
 
 def _as_frozen(source: ScheduleSource) -> FrozenFormula | None:
-    if isinstance(source, str | os.PathLike):
+    if isinstance(source, str | Path):
         return load_formula(source)
     if isinstance(source, Formula):
         return FrozenFormula(formula=source)

@@ -4,8 +4,8 @@ import random
 import sys
 from collections.abc import Iterable, Iterator, Sized
 
-from dropout_decay.schedules.errors import InputError
-from dropout_decay.schedules.training.timeline import Counts, Timeline, one_or_each, whole
+from dropout_decay.base.errors import InputError
+from dropout_decay.schedules.timeline import Counts, Timeline, one_or_each, whole
 
 
 class ExpandingPrefixSampler:

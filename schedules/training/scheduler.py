@@ -8,10 +8,11 @@ from functools import cached_property
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from dropout_decay.schedules.errors import InputError
-from dropout_decay.schedules.schedule import SITES, Schedule
+from dropout_decay.base.errors import InputError
+from dropout_decay.schedules.knobs import SITES
+from dropout_decay.schedules.schedule import Schedule
+from dropout_decay.schedules.timeline import Counts, whole
 from dropout_decay.schedules.training.plan import Plan, ScheduleSource
-from dropout_decay.schedules.training.timeline import Counts, whole
 
 if TYPE_CHECKING:
     from torch import nn
@@ -65,10 +66,9 @@ class DropoutScheduler:
         optimizer: Optimizer | None = None,
     ) -> None:
         # These import torch, which `import dropout_decay` must not.
-        from dropout_decay.schedules.training.discovery import find_holders, listed
+        from dropout_decay.schedules.training.discovery import find_holders, listed, sites_of
         from dropout_decay.schedules.training.optimizer_link import OptimizerLink, optimizer_knobs
         from dropout_decay.schedules.training.setter import RateSetter
-        from dropout_decay.schedules.training.sites import sites_of
 
         self._model, self._given_params = model, None if params is None else whole("params", params)
         self._holders = find_holders(model, include, exclude)
@@ -180,7 +180,7 @@ class DropoutScheduler:
     @cached_property
     def params(self) -> int:
         """The parameter count that a formula uses."""
-        from dropout_decay.schedules.training.parameters import count_params
+        from dropout_decay.schedules.training.discovery import count_params
 
         return self._given_params or count_params(self._model)
 

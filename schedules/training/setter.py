@@ -1,12 +1,12 @@
 """Writing rates into a model, so that `torch.compile` keeps up.
 
 The compiler builds a graph for each float rate, and after eight of them runs the model uncompiled. A schedule with
-few rates keeps its floats, and so PyTorch's fused attention, and each new rate raises that limit. One with many
-switches to `LiveRate`s, which compile once. Neither happens until something is compiled.
+few rates keeps its floats, and so PyTorch's fused attention, and each new rate raises that limit for as long as the
+scheduler lives. One with many switches to `LiveRate`s, which compile once. Neither happens until something is compiled.
 """
 
 from collections.abc import Sequence
-from weakref import WeakSet
+from weakref import WeakSet, finalize
 
 from torch._dynamo import config
 from torch._dynamo.callback import callback_handler
@@ -52,9 +52,16 @@ class RateSetter:
                         holder.set(live)
 
 
+def _allow_graphs(count: int) -> None:
+    """The compiler checks its limits before any hook of ours runs, so they cannot be raised for one call alone."""
+    for limit in ("recompile_limit", "accumulated_recompile_limit"):
+        # Never below PyTorch's own, in case the user has set it since.
+        setattr(config, limit, max(getattr(config, limit) + count, min(getattr(config, limit), _GRAPHS_PER_RATE)))
+
+
 def _before_compiling(_: object) -> None:
     if _changed_since_compiling:
-        config.recompile_limit += _GRAPHS_PER_RATE
-        config.accumulated_recompile_limit += _GRAPHS_PER_RATE
+        _allow_graphs(_GRAPHS_PER_RATE)
+        finalize(next(iter(_changed_since_compiling)), _allow_graphs, -_GRAPHS_PER_RATE)
     while _changed_since_compiling:
         _changed_since_compiling.pop().prepare_to_compile()

@@ -19,9 +19,9 @@ def main() -> None:
     assignment = json.loads(sys.stdin.readline())
     threading.Thread(target=_die_with_the_job, daemon=True).start()
 
-    from dropout_decay.schedules.errors import InputError
+    from dropout_decay.base.errors import InputError
+    from dropout_decay.base.signals import leaving_on_sigterm
     from dropout_decay.search.cluster.worker import Assignment, work
-    from dropout_decay.search.signals import leaving_on_sigterm
 
     try:
         with leaving_on_sigterm():

@@ -6,32 +6,52 @@ are no trials. Each step here is one statement that is safe to repeat, so a proc
 
 import json
 import math
+import threading
 import time
 from collections.abc import Callable, Collection, Mapping
-from concurrent.futures import wait
-from typing import Any, NamedTuple
+from concurrent.futures import Future, wait
+from typing import Any, NamedTuple, TypeVar
 
 import sqlalchemy as sql
 from sqlalchemy.dialects import postgresql, sqlite
 
+from dropout_decay.base.files import check_format_version
 from dropout_decay.model.run import Losses, Run
-from dropout_decay.schedules.files import check_format_version, content_hash
 from dropout_decay.schedules.schedule import Schedule
-from dropout_decay.search.cluster.background import SECONDS_TO_LEAVE, Outcome, in_background
 from dropout_decay.search.database import PATIENCE_SECONDS, Database, DatabaseError
+
+Outcome = TypeVar("Outcome")
+# What a process that is leaving allows a call that hangs.
+SECONDS_TO_LEAVE = 5
+
+
+def _in_background(call: Callable[[], Outcome]) -> Future[Outcome]:
+    """In a daemon thread, since Python waits at exit for an executor's."""
+
+    def settle() -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+    future: Future[Outcome] = Future()
+    threading.Thread(target=settle, daemon=True).start()
+    return future
+
 
 FILE_NAME = "queue.db"
 FORMAT_VERSION = 1
 MOST_RETRIES = 3
 _ROWS_PER_STATEMENT = 500
 
+# Two columns are stored under other names than the code's, which tables on users' servers already have.
 _TABLES = sql.MetaData()
 _JOBS = sql.Table(
     "dropout_decay_jobs",
     _TABLES,
     sql.Column("job", sql.Text, primary_key=True),
     sql.Column("format_version", sql.Integer, nullable=False),
-    sql.Column("brief", sql.Text, nullable=False),
+    sql.Column("brief", sql.Text, nullable=False, key="spec"),
     sql.Column("engine", sql.Text),
     sql.Column("beat", sql.Double, nullable=False),
     sql.Column("is_finished", sql.Boolean, nullable=False),
@@ -45,7 +65,7 @@ _WORKERS = sql.Table(
     sql.Column("beat", sql.Double, nullable=False),
     sql.Column("work_done", sql.Double, nullable=False),
     # Set when it leaves: empty, or what made it.
-    sql.Column("farewell", sql.Text),
+    sql.Column("farewell", sql.Text, key="exit_cause"),
 )
 _RUNS = sql.Table(
     "dropout_decay_runs",
@@ -79,7 +99,7 @@ class WorkerRow(NamedTuple):
     device: str
     beat: float
     work_done: float
-    farewell: str | None
+    exit_cause: str | None
     n_runs: int
 
 
@@ -92,14 +112,10 @@ class Ending(NamedTuple):
     error: str | None
 
 
-class Claim(NamedTuple):
+class TakenRuns(NamedTuple):
     cell_key: str
     n_stages: int
-    keys: dict[Run, str]
-
-
-def run_key(cell_key: str, run: Run, n_stages: int) -> str:
-    return content_hash([cell_key, run.schedule.definition(), run.seed, n_stages])[:32]
+    runs: dict[str, Run]
 
 
 class Queue:
@@ -129,7 +145,7 @@ class Queue:
 
     def _patiently(self, action: Callable[[], Outcome]) -> Outcome:
         """Off the calling thread, where Ctrl-C could leave the one connection in mid-statement."""
-        pending = in_background(lambda: self.database.patiently(action, self.patience))
+        pending = _in_background(lambda: self.database.patiently(action, self.patience))
         while not wait([pending], SECONDS_TO_LEAVE).done:
             if self.database.stop_waiting.is_set():
                 raise DatabaseError(f"{self.database} does not answer.")
@@ -153,10 +169,10 @@ class Queue:
             return []
         return [JobRow(*row) for row in self._execute(sql.select(_JOBS.c.job, _JOBS.c.beat, _JOBS.c.is_finished))]
 
-    def brief(self) -> dict[str, Any]:
-        ((version, brief),) = self._execute(self._select(_JOBS, _JOBS.c.format_version, _JOBS.c.brief))
+    def spec(self) -> dict[str, Any]:
+        ((version, spec),) = self._execute(self._select(_JOBS, _JOBS.c.format_version, _JOBS.c.spec))
         check_format_version(f"The job {self.job} in {self.database}", version, FORMAT_VERSION)
-        return dict(json.loads(brief))
+        return dict(json.loads(spec))
 
     def engine(self, unless_settled: Mapping[str, object] | None = None) -> dict[str, Any] | None:
         """The first engine that anyone offers is the job's."""
@@ -167,14 +183,14 @@ class Queue:
 
     # What the job does.
 
-    def open(self, brief: Mapping[str, object], engine: Mapping[str, object] | None) -> None:
+    def open(self, spec: Mapping[str, object], engine: Mapping[str, object] | None) -> None:
         """Runs that ended or are in training meanwhile are kept. The job asks again for the others."""
         self._patiently(lambda: _TABLES.create_all(self._engine))
         if any(job.name == self.job for job in self.jobs()):
-            self.brief()
+            self.spec()
         self._delete(_RUNS, _RUNS.c.losses.is_(None), _RUNS.c.worker.is_(None) | _RUNS.c.error.is_not(None))
         self._execute(self._update(_RUNS).values(position=None, interruptions=0))
-        self._upsert(_JOBS, format_version=FORMAT_VERSION, brief=json.dumps(brief), beat=time.time(), is_finished=False)
+        self._upsert(_JOBS, format_version=FORMAT_VERSION, spec=json.dumps(spec), beat=time.time(), is_finished=False)
         self.engine(unless_settled=engine)
 
     def beat_for_job(self, *, is_leaving: bool = False) -> None:
@@ -210,7 +226,7 @@ class Queue:
 
     def workers(self) -> list[WorkerRow]:
         held = self._select(_RUNS, sql.func.count()).where(_IS_OPEN, _RUNS.c.worker == _WORKERS.c.name)
-        columns = _WORKERS.c["name", "device", "beat", "work_done", "farewell"]
+        columns = _WORKERS.c["name", "device", "beat", "work_done", "exit_cause"]
         return [WorkerRow(*row) for row in self._execute(self._select(_WORKERS, *columns, held.scalar_subquery()))]
 
     def dismiss(self, workers: Collection[str]) -> None:
@@ -224,8 +240,8 @@ class Queue:
 
     # What a worker does.
 
-    def beat(self, worker: str, device: str, work_done: float, farewell: str | None = None) -> None:
-        self._upsert(_WORKERS, name=worker, device=device, beat=time.time(), work_done=work_done, farewell=farewell)
+    def beat(self, worker: str, device: str, work_done: float, exit_cause: str | None = None) -> None:
+        self._upsert(_WORKERS, name=worker, device=device, beat=time.time(), work_done=work_done, exit_cause=exit_cause)
 
     def next_request(self) -> tuple[str, int] | None:
         """The cell and number of stages of the run that has waited longest."""
@@ -235,22 +251,22 @@ class Queue:
     def fair_share(self, fewest_workers: int) -> int:
         """Of the open runs: taking more would leave another worker idle."""
         n_open = self._select(_RUNS, sql.func.count()).where(_IS_OPEN).scalar_subquery()
-        n_workers = self._select(_WORKERS, sql.func.count()).where(_WORKERS.c.farewell.is_(None)).scalar_subquery()
+        n_workers = self._select(_WORKERS, sql.func.count()).where(_WORKERS.c.exit_cause.is_(None)).scalar_subquery()
         ((runs, workers),) = self._execute(sql.select(n_open, n_workers))
         return math.ceil(int(runs) / max(int(workers), fewest_workers, 1))
 
-    def claim(self, worker: str, cell_key: str, n_stages: int, most: int) -> Claim:
+    def take(self, worker: str, cell_key: str, n_stages: int, most: int) -> TakenRuns:
         is_wanted = _RUNS.c.cell == cell_key, _RUNS.c.n_stages == n_stages
         chosen = self._select(_RUNS, _RUNS.c.key).where(_IS_ON_OFFER, *is_wanted).order_by(_RUNS.c.position).limit(most)
         is_listed = self._select(_WORKERS, 1).where(_WORKERS.c.name == worker).exists()
         # As a plain subquery, PostgreSQL may run this again for each row, and so pass the limit.
         is_chosen = _RUNS.c.key.in_(sql.select(chosen.with_for_update(skip_locked=True).cte()))
         self._execute(self._update(_RUNS, _IS_ON_OFFER, is_listed, is_chosen).values(worker=worker))
-        # Read apart, because the claim may have been repeated after its answer was lost.
+        # Read apart, because the take may have been repeated after its answer was lost.
         held = self._select(_RUNS, *_RUNS.c["key", "schedule", "seed"]).where(_IS_OPEN, _RUNS.c.worker == worker)
         rows = self._execute(held.where(*is_wanted))
-        keys = {Run(Schedule("queued", **json.loads(schedule)), seed): key for key, schedule, seed in rows}
-        return Claim(cell_key, n_stages, keys)
+        runs = {key: Run(Schedule("queued", **json.loads(schedule)), seed) for key, schedule, seed in rows}
+        return TakenRuns(cell_key, n_stages, runs)
 
     def deliver(self, losses: Mapping[str, Losses], stages_trained: Mapping[str, int]) -> None:
         """The first result of a run stands, whoever holds it now."""

@@ -17,10 +17,10 @@ import submitit
 import torch
 from submitit.core.utils import DelayedSubmission, FailedJobError
 
-from dropout_decay.schedules.errors import InputError
-from dropout_decay.search.cluster.crew import LOG_FOLDER, Crew
+from dropout_decay.base.errors import InputError
+from dropout_decay.base.progress import Progress
+from dropout_decay.search.cluster.executor import LOG_FOLDER, WorkerPool
 from dropout_decay.search.cluster.worker import Assignment, work
-from dropout_decay.search.progress import Progress
 
 _DEFAULT_MINUTES = 240
 _MOST_TIMEOUTS = 100
@@ -66,7 +66,7 @@ def check_slurm(options: Mapping[str, str]) -> None:
             raise InputError(f"--slurm {name} must be a whole number (time is in minutes), not {value!r}.")
 
 
-class SlurmCrew(Crew):
+class SlurmPool(WorkerPool):
     def __init__(
         self,
         assignment: Assignment,

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any, Literal
 
-from dropout_decay.search.palette import GREY, line_style
+from dropout_decay.base.palette import GREY, line_style
+from dropout_decay.studies.claims.statistics import mean_and_sd
 from dropout_decay.studies.report.figure import INK, Figure, Trace, axis, label, numbers, rule, translucent
-from dropout_decay.studies.report.series import CellRuns, Series, best_static
-from dropout_decay.studies.statistics import mean_and_sd
+from dropout_decay.studies.report.series import CellResults, Series, best_static
 
 _MOST_POINTS = 300
 _MOST_MARKERS = 12
@@ -56,7 +56,9 @@ def _curve(index: int, name: str, by_seed: Sequence[Mapping[int, float]]) -> Ite
     yield {"name": name, "x": tokens, "y": means, "mode": mode, "legendgroup": str(index), **style}
 
 
-def _over_tokens(name: str, caption: str, cell: CellRuns, data: list[Trace], y_axis: dict[str, Any]) -> Figure | None:
+def _over_tokens(
+    name: str, caption: str, cell: CellResults, data: list[Trace], y_axis: dict[str, Any]
+) -> Figure | None:
     if all(loss is None for trace in data for loss in trace["y"]):
         return None
     ends = [stage.sampled_tokens for stage in cell.stages]
@@ -70,7 +72,7 @@ def _over_tokens(name: str, caption: str, cell: CellRuns, data: list[Trace], y_a
     return Figure(name, f"{caption} Dotted lines end the stages. {seeds}", data, layout)
 
 
-def curves(cell: CellRuns, shown: Sequence[Series], kind: Literal["validation", "training"]) -> Figure | None:
+def curves(cell: CellResults, shown: Sequence[Series], kind: Literal["validation", "training"]) -> Figure | None:
     column = {"validation": "val_loss", "training": "train_loss"}[kind]
     # The trace takes fewer batches than a stage's end does, so one line cannot mix them.
     from_trace = all(len(run.trace) > len(cell.stages) for series in shown for run in series.runs.values())
@@ -84,7 +86,7 @@ def curves(cell: CellRuns, shown: Sequence[Series], kind: Literal["validation", 
     return _over_tokens(kind, caption, cell, data, axis(f"{kind.capitalize()} loss (nats)"))
 
 
-def differences(cell: CellRuns, shown: Sequence[Series], reference: Series) -> Figure | None:
+def differences(cell: CellResults, shown: Sequence[Series], reference: Series) -> Figure | None:
     """The curves themselves fall too far for a gain to be seen on them."""
     data: list[Trace] = []
     for index, series in enumerate(shown):

@@ -1,10 +1,16 @@
-"""A figure, as the plain dicts that plotly.js takes, in a style fit for print."""
+"""A figure in a style fit for print: as the plain dicts that plotly.js takes, and as SVG or PDF through kaleido."""
 
+import asyncio
 import html
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+
+from dropout_decay.base.errors import InputError
+from dropout_decay.base.files import atomic_path
 
 Trace = dict[str, Any]
 INK, FAINT = "#222222", "#e8e8e8"
@@ -71,3 +77,33 @@ def rule(*, x: float | None = None, y: float | None = None, **line: object) -> d
     ends = {"x0": x, "x1": x, "y0": 0, "y1": 1, "yref": "paper"}
     ends = ends if y is None else {"y0": y, "y1": y, "x0": 0, "x1": 1, "xref": "paper"}
     return {"type": "line", "layer": "below", "line": {"width": 1, **line}, **ends}
+
+
+IMAGE_FORMATS = ("svg", "pdf")
+
+
+def write_images(figures: Mapping[Path, Figure]) -> None:
+    """Each in the format of its path's suffix."""
+    try:
+        from kaleido import Kaleido, errors
+    except ImportError as error:
+        raise InputError("Exporting figures needs kaleido. Run: pip install 'dropout-decay[export]'") from error
+
+    async def draw() -> None:
+        # MathJax would come from the internet, and no label needs it.
+        async with Kaleido(mathjax=False) as browser:
+            for path, figure in figures.items():
+                options = {"format": path.suffix[1:], "width": EXPORT_WIDTH}
+                image = await browser.calc_fig(figure.plotly, opts=options)
+                with atomic_path(path) as scratch:
+                    scratch.write_bytes(image)
+
+    try:
+        # On a thread, because a notebook's own is already running an event loop.
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(asyncio.run, draw()).result()
+    except (errors.ChromeNotFoundError, errors.BrowserFailedError) as error:
+        raise InputError(
+            "Exporting figures needs Chrome or Chromium, and none would start. Install one, set BROWSER_PATH, "
+            "or save each figure from report.html."
+        ) from error

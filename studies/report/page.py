@@ -1,17 +1,21 @@
-"""`report.html`: one file, with plotly.js inside it."""
+"""`report.html`: one file, with plotly.js inside it, and what it takes to make its results again."""
 
 from collections.abc import Sequence
 from functools import cache
+from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from plotly.offline import get_plotlyjs
 
+from dropout_decay.base.files import write_text
+from dropout_decay.search.runs.rows import CellRow, CommandRow
 from dropout_decay.studies.report.figure import EXPORT_WIDTH
 from dropout_decay.studies.report.findings import Findings
-from dropout_decay.studies.report.provenance import trace_provenance
 from dropout_decay.studies.report.sections import Section
 from dropout_decay.studies.report.table import TABLE_FORMATS
 from dropout_decay.studies.report.verdict import reach_verdict
+
+_UNCHECKED = ["An earlier release split it in its stored order, so validation may share passages with training."]
 
 
 @cache
@@ -22,16 +26,24 @@ def _template() -> Template:
     return environment.get_template("page.html")
 
 
-def render_page(findings: Findings, sections: Sequence[Section]) -> str:
-    return _template().render(
-        name=findings.ledger.path.resolve().parent.name,
+def write_page(findings: Findings, sections: Sequence[Section]) -> Path:
+    ledger = findings.ledger
+    study_files = filter(Path.is_file, sorted(ledger.path.parent.glob("*.resolved.toml")))
+    page = _template().render(
+        name=ledger.path.resolve().parent.name,
         verdict=reach_verdict(findings),
         unfinished=findings.unfinished,
         notes=findings.notes,
         sections=sections,
-        provenance=trace_provenance(findings),
+        commands=ledger.all(CommandRow),
+        corpora={
+            (of.corpus, of.corpus_identity): of.corpus_notes or _UNCHECKED for of in ledger.all(CellRow) if of.protocol
+        },
+        engine=ledger.folder.engine,
+        study_files={path.name: path.read_text(encoding="utf-8", errors="replace") for path in study_files},
         figures={figure.name: figure.plotly for section in sections for figure in section.figures},
         table_formats=TABLE_FORMATS,
         export_width=EXPORT_WIDTH,
         plotly=get_plotlyjs(),
     )
+    return write_text(ledger.path.with_name("report.html"), page)

@@ -5,13 +5,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from dropout_decay.search.palette import COLOURS
+from dropout_decay.base.palette import COLOURS
 from dropout_decay.studies.report import cell_figures, study_figures, tables
-from dropout_decay.studies.report.claims import Claim
 from dropout_decay.studies.report.figure import Figure
-from dropout_decay.studies.report.findings import Findings
-from dropout_decay.studies.report.searches import SearchedCells
-from dropout_decay.studies.report.series import CellRuns, Series, best_static, ranked
+from dropout_decay.studies.report.findings import Claim, Findings, SearchedCells
+from dropout_decay.studies.report.series import CellResults, Series, best_static, ranked
 from dropout_decay.studies.report.table import Table
 from dropout_decay.studies.report.verdict import counted
 
@@ -34,7 +32,9 @@ class Section:
 def _formula(findings: Findings) -> Iterator[Section]:
     frozen, held_out, formulas = findings.frozen, findings.held_out, {}
     if held_out and not (frozen and frozen.formula == held_out.formula):
-        formulas[f"The formula that was held out, from {held_out.name}:"] = f"dropout = {held_out.formula}"
+        formulas[f"The formula that was held out, from {held_out.name or 'an earlier fit here'}:"] = (
+            f"dropout = {held_out.formula}"
+        )
     if frozen:
         basis = f"{counted(sum(cell.n_runs for cell in frozen.cells), 'run')} in {counted(len(frozen.cells), 'cell')}"
         corpora = ", ".join(corpus.name for corpus in frozen.corpora)
@@ -58,7 +58,7 @@ def _overviews(findings: Findings) -> Iterator[Section]:
 
 def _cell(
     kind: str,
-    cell: CellRuns,
+    cell: CellResults,
     shown: Sequence[Series],
     reference: Series | None,
     others: Sequence[Figure | None],
@@ -74,7 +74,7 @@ def _cell(
     return Section(cell.name, [*filter(None, figures)], [table, tables.budget(cell)], kind=kind)
 
 
-def _losses_caption(cell: CellRuns, half: str) -> str:
+def _losses_caption(cell: CellResults, half: str) -> str:
     return f"Losses in nats, on the {half} half of the validation split." if cell.protocol else "Validation losses."
 
 
@@ -85,7 +85,7 @@ def _claim(claim: Claim) -> Section:
     return _cell("Holdout" if claim.is_holdout else "Comparison", claim.cell, shown, twin, [sweep], table)
 
 
-def _given(kind: str, cell: CellRuns, listed: Sequence[Series]) -> Section:
+def _given(kind: str, cell: CellResults, listed: Sequence[Series]) -> Section:
     series = ranked(listed)
     static = best_static(series)
     varying = [of for of in series if not of.schedule.is_static]
@@ -95,10 +95,10 @@ def _given(kind: str, cell: CellRuns, listed: Sequence[Series]) -> Section:
     return _cell(kind, cell, shown, static, [cell_figures.static_sweep(series, shown)], table)
 
 
-def _searched(cell: CellRuns, search: SearchedCells, control: SearchedCells | None) -> Section:
+def _searched(cell: CellResults, search: SearchedCells, control: SearchedCells | None) -> Section:
     winner, *rest = search.leaders
     first = search.trials[0]
-    marks = {first.number: " (first)", winner.number: " (winner)" if search.stored else " (leader)"}
+    marks = {first.number: " (first)", winner.number: " (winner)" if search.winner is not None else " (leader)"}
     by_number = {
         trial.number: replace(trial.by_cell[cell], label=f"trial_{trial.number}{marks.get(trial.number, '')}")
         for trial in (winner, *rest[: _TRIALS_LISTED - 1], first)

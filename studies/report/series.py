@@ -1,17 +1,18 @@
 """A folder's finished runs, gathered by cell and schedule."""
 
-import json
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
+from dropout_decay.model.protocol import Protocol
+from dropout_decay.model.run import Losses, Run
 from dropout_decay.schedules.schedule import Schedule, Stage
-from dropout_decay.search.ledger import Ledger
-from dropout_decay.search.results import Row, result_rows, trace_rows
+from dropout_decay.search.runs.ledger import Ledger
+from dropout_decay.search.runs.rows import CellRow
 
 
 class Point(NamedTuple):
@@ -75,60 +76,44 @@ def best_static(series: Iterable[Series]) -> Series | None:
 
 
 @dataclass(frozen=True, eq=False)
-class CellRuns:
+class CellResults:
     name: str
     corpus: str
-    stages: list[Stage]
-    protocol: Mapping[str, Any]
-    """Empty for a cell that a user's own function trained."""
-    series: list[Series]
+    stages: Sequence[Stage]
+    protocol: Protocol | None
+    """None for a cell that a user's own function trained."""
+    series: list[Series] = field(default_factory=list)
+    runs: dict[str, tuple[Run, SeedRun]] = field(default_factory=dict)
+    """By id."""
 
     def with_role(self, *roles: str) -> list[Series]:
         return [of for of in self.series if of.role in roles]
 
-
-def _stages(rows: Sequence[Row]) -> list[Stage]:
-    return [
-        Stage(
-            row["params"],
-            row["unique_tokens"],
-            row["sampled_tokens"],
-            row["stage"],
-            len(rows),
-            row["difficulty"] if row["difficulty"] is not None and math.isfinite(row["difficulty"]) else None,
-        )
-        for row in rows
-    ]
+    def series_of(self, name: str, role: str, ids: Sequence[str]) -> Series:
+        """Of one schedule's runs."""
+        schedule = replace(self.runs[ids[0]][0].schedule, name=name)
+        return Series(schedule, role, name, {run.seed: points for run, points in map(self.runs.__getitem__, ids)})
 
 
-def _by_run(rows: Iterable[Row]) -> dict[tuple[str, int, int], list[Row]]:
-    grouped: dict[tuple[str, int, int], list[Row]] = {}
-    for row in rows:
-        grouped.setdefault((row["cell"], row["run"], row["seed"]), []).append(row)
-    return grouped
+def _points(cell: CellResults, losses: Losses) -> SeedRun:
+    ends = map(Point, (stage.sampled_tokens for stage in cell.stages), losses.val, losses.train)
+    trace = [Point(step * cell.protocol.tokens_per_step, *of) for step, *of in losses.trace] if cell.protocol else []
+    return SeedRun(list(ends), losses.claim, trace)
 
 
-def read_cells(ledger: Ledger) -> list[CellRuns]:
-    runs, traces = _by_run(result_rows(ledger)), _by_run(trace_rows(ledger))
-    protocols = {cell["name"]: cell.get("protocol", {}) for cell in ledger.facts("cell").values()}
-    cells: dict[str, CellRuns] = {}
-    series: dict[tuple[str, int], Series] = {}
+def read_cells(ledger: Ledger) -> dict[str, CellResults]:
+    """By key, those with finished runs."""
+    # In this order, so that each run has its cell even while a job is adding both.
+    entries = ledger.entries()
+    cells = {row.key: CellResults(row.name, row.corpus, row.stages, row.protocol) for row in ledger.all(CellRow)}
+    series: dict[tuple[str, str, Schedule], Series] = {}
     uses: Counter[tuple[str, str, str]] = Counter()
-    for (name, number, seed), rows in runs.items():
-        last, protocol = rows[-1], protocols[name]
-        if name not in cells:
-            cells[name] = CellRuns(name, last["corpus"], _stages(rows), protocol, [])
-        if (name, number) not in series:
-            schedule, role = Schedule(last["schedule"], **json.loads(last["definition"])), last["role"]
-            uses[name, role, schedule.name] += 1
-            count = uses[name, role, schedule.name]
-            series[name, number] = Series(schedule, role, schedule.name + (f" ({count})" if count > 1 else ""))
-            cells[name].series.append(series[name, number])
-        tokens_per_step = protocol.get("batch_size", 0) * protocol.get("block_size", 0)
-        trace = traces.get((name, number, seed), []) if tokens_per_step else []
-        series[name, number].runs[seed] = SeedRun(
-            [Point(row["sampled_tokens"], row["val_loss"], row["train_loss"]) for row in rows],
-            last["claim_loss"],
-            [Point(row["step"] * tokens_per_step, row["val_loss"], row["train_loss"]) for row in trace],
-        )
-    return [cells[name] for name in protocols if name in cells]
+    for key, role, run_id, run, losses in entries:
+        cell, name = cells[key], run.schedule.name
+        if (key, role, run.schedule) not in series:
+            uses[key, role, name] += 1
+            label = name if uses[key, role, name] == 1 else f"{name} ({uses[key, role, name]})"
+            cell.series.append(series.setdefault((key, role, run.schedule), Series(run.schedule, role, label)))
+        cell.runs[run_id] = run, (points := _points(cell, losses))
+        series[key, role, run.schedule].runs[run.seed] = points
+    return {key: cell for key, cell in cells.items() if cell.runs}

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from dropout_decay.schedules.frozen import FrozenFormula
-from dropout_decay.search.palette import COLOURS, GREY
-from dropout_decay.studies.report.claims import Claim
+from dropout_decay.base.palette import COLOURS, GREY
+from dropout_decay.schedules.formula.frozen import FrozenFormula
 from dropout_decay.studies.report.figure import INK, Figure, Trace, axis, label, numbers
-from dropout_decay.studies.report.searches import SearchedCells
+from dropout_decay.studies.report.findings import Claim, SearchedCells
 
 _ROW_HEIGHT = 34
 _VERDICT_MARKERS = {
@@ -126,7 +125,7 @@ def progress(search: SearchedCells) -> Figure | None:
             "line": {"color": COLOURS[0], "shape": "hv", "width": 2.2},
         },
         {
-            "name": "winner" if search.stored else "leader",
+            "name": "winner" if search.winner is not None else "leader",
             "x": [spent[winner]],
             "y": numbers([losses[winner]]),
             "mode": "markers",

@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from dropout_decay.search import markdown
-from dropout_decay.search.results import spreadsheet_cell
+from dropout_decay.base import markdown
+from dropout_decay.search.runs.results import spreadsheet_cell
 
 TEXT = ""
 _LATEX = str.maketrans(

@@ -6,14 +6,13 @@ from dataclasses import astuple
 from operator import attrgetter
 from statistics import fmean
 
-from dropout_decay.schedules.fit_summary import FitSummary
-from dropout_decay.schedules.formula import TERMS
+from dropout_decay.schedules.formula.frozen import FitSummary
+from dropout_decay.schedules.formula.terms import TERMS
 from dropout_decay.studies.budget import BUDGET_COLUMNS, CHINCHILLA_TOKENS_PER_PARAM, stage_budgets
-from dropout_decay.studies.report.claims import Claim
-from dropout_decay.studies.report.searches import SearchedCells
-from dropout_decay.studies.report.series import CellRuns, Series
+from dropout_decay.studies.claims.statistics import mean_and_sd
+from dropout_decay.studies.report.findings import Claim, SearchedCells
+from dropout_decay.studies.report.series import CellResults, Series
 from dropout_decay.studies.report.table import TEXT, Table
-from dropout_decay.studies.statistics import mean_and_sd
 
 _LOSS, _GAIN, _RATE = ".4f", "+.4f", ".3f"
 
@@ -40,9 +39,9 @@ def winners(searches: Sequence[SearchedCells]) -> Table:
     columns = {"study": TEXT, "trials": ",d", "first loss": _LOSS, "winner": "d", "its loss": _LOSS}
     columns |= {"on fresh seeds": _LOSS, "its rates": _RATE}
     rows = [
-        [of.name, len(of.trials), of.trials[0].loss, winner.number, winner.loss, confirmed, winner.dropout]
+        [of.name, len(of.trials), of.trials[0].loss, winner.number, winner.loss, of.confirmed_loss, winner.dropout]
         for of in searches
-        for winner, confirmed in [(of.leaders[0], of.stored and of.stored.confirmed_loss)]
+        for winner in of.leaders[:1]
     ]
     caption = "Each study's winner, or its best trial so far. Losses on different seeds do not compare."
     return Table("winners", caption, columns, rows)
@@ -75,7 +74,7 @@ def schedules(series: Sequence[Series], reference: Series | None, caption: str) 
     return Table("schedules", caption, columns, rows)
 
 
-def budget(cell: CellRuns) -> Table:
+def budget(cell: CellResults) -> Table:
     caption = (
         f"What each stage trains on, for {cell.stages[0].params:,} parameters. Chinchilla's compute-optimal "
         f"{CHINCHILLA_TOKENS_PER_PARAM} tokens a parameter are for text that is seen once."

@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from dropout_decay.studies.report.claims import Claim
-from dropout_decay.studies.report.findings import Findings
-from dropout_decay.studies.report.series import CellRuns, best_static, ranked
-from dropout_decay.studies.report.summaries import StoredComparison
+from dropout_decay.search.runs.rows import Comparison
+from dropout_decay.studies.report.findings import Claim, Findings
+from dropout_decay.studies.report.series import CellResults, best_static, ranked
 
 _CONTROLS = {
     "best_static": "the best static rate",
@@ -40,12 +39,12 @@ def _nats(value: float, sign: str = "") -> str:
     return f"{value:{sign}.{places}f}".replace("-", "−")
 
 
-def _gain(of: StoredComparison) -> str:
+def _gain(of: Comparison) -> str:
     interval = f"95% interval {_nats(of.low)} to {_nats(of.high)}" if math.isfinite(of.low) else "one seed: no interval"
     return f"{_nats(of.gain, '+')} nats ({interval})"
 
 
-def _point(of: StoredComparison) -> str:
+def _point(of: Comparison) -> str:
     control = _CONTROLS.get(of.control, of.control)
     rate = f", {of.control_dropout[0]:.3g}" if of.control in ("best_static", "tuned_static") else ""
     if not math.isfinite(of.gain):
@@ -100,7 +99,7 @@ def _claim_paragraphs(claims: Sequence[Claim]) -> Iterator[Paragraph]:
         )
 
 
-def _run_point(cell: CellRuns) -> str:
+def _run_point(cell: CellResults) -> str:
     series = ranked(cell.with_role("run"))
     static = best_static(series)
     best = next((of for of in series if not of.schedule.is_static and not of.diverged), None)
@@ -132,10 +131,11 @@ def _search_paragraph(findings: Findings) -> Paragraph:
     return Paragraph(text)
 
 
-def _headline(findings: Findings, run_cells: Sequence[CellRuns]) -> str:
+def _headline(findings: Findings, run_cells: Sequence[CellResults]) -> str:
     if findings.holdouts:
-        is_superseded = findings.frozen and not (findings.held_out and findings.held_out.name == "formula.json")
-        other = f"the formula {findings.held_out.name}" if findings.held_out else "an earlier formula"
+        name, formula = findings.held_out or (None, None)
+        is_superseded = findings.frozen and findings.frozen.formula != formula
+        other = f"the formula {name}" if name else "an earlier formula"
         return _claims_headline(findings.holdouts, other if is_superseded else "the formula")
     if findings.joint:
         return _claims_headline(findings.joint, "the joint schedule")

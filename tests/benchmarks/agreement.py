@@ -14,11 +14,12 @@ from engine import baseline_run, baseline_trainer
 
 from dropout_decay.data.corpus import Corpus
 from dropout_decay.data.tokens.cache import prepare_tokens
-from dropout_decay.model.engine import choose_engine
+from dropout_decay.model.devices.engine import choose_engine
 from dropout_decay.model.run import Run
 from dropout_decay.model.training import train_runs
 from dropout_decay.schedules.schedule import Schedule
-from dropout_decay.studies.study import load_study
+from dropout_decay.studies.config.study import load_study
+from tests.support import losses_of
 
 
 def baseline_losses(path, protocol, splits, runs, device):
@@ -28,7 +29,7 @@ def baseline_losses(path, protocol, splits, runs, device):
 
 
 def product_losses(protocol, splits, runs, engine):
-    losses = {run: of for stack in train_runs(protocol, splits, runs, engine) for run, of in stack.items()}
+    losses = losses_of(train_runs(protocol, splits, runs, engine))
     return [losses[run].final for run in runs]
 
 

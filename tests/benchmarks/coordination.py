@@ -21,19 +21,19 @@ from dropout_decay import load_study, status
 from dropout_decay.model.run import Losses
 from dropout_decay.search.cluster.queue import Queue
 from dropout_decay.search.database import Database
-from dropout_decay.search.ledger import Ledger
-from tests.cluster.support import Command, running_postgres, runs_finished
+from dropout_decay.search.runs.ledger import Ledger
+from tests.search.cluster.support import Command, running_postgres, runs_finished
 from tests.support import TINY_STUDY, made_up_text
 
 
 def answer_at_once(database, job, number, has_ended):
-    """The seconds that each claim and its delivery took."""
+    """The seconds that taking and delivering each stack took."""
     seconds, name = [], f"elsewhere:{number}"
     with closing(Queue(database, job)) as queue:
         while not has_ended():
             began = time.perf_counter()
             queue.beat(name, "cpu", 0)
-            if (request := queue.next_request()) and (claim := queue.claim(name, *request, queue.fair_share(1))).keys:
+            if (request := queue.next_request()) and (taken := queue.take(name, *request, queue.fair_share(1))).runs:
                 losses = {
                     key: Losses(
                         (3.0, 3.0, 3 + sum((p - 0.2) ** 2 for p in run.schedule.dropout) + random.gauss(0, 0.002)),
@@ -41,7 +41,7 @@ def answer_at_once(database, job, number, has_ended):
                         3.0,
                         (),
                     )
-                    for run, key in claim.keys.items()
+                    for key, run in taken.runs.items()
                 }
                 queue.deliver(losses, dict.fromkeys(losses, 3))
                 seconds.append(time.perf_counter() - began)
@@ -56,18 +56,18 @@ def measure(folder, server, n_trials, n_workers):
     job = Command(folder / "job.log", "search", "many.toml", *flags, *(["--storage", server.url] if server else []))
     job.when(out, lambda found: found.cells)
     database = Database.of_server(server.url) if server else Database.of_file(out / "queue.db")
-    name, began = Ledger(out).fact("job", "home")["job"], time.perf_counter()
+    name, began = Ledger(out).folder.job, time.perf_counter()
     with ThreadPoolExecutor(n_workers) as pool:
         workers = [
             pool.submit(answer_at_once, database, name, n, (out / "search.json").exists) for n in range(n_workers)
         ]
-        claims = sorted(seconds for worker in workers for seconds in worker.result())
+        stacks = sorted(seconds for worker in workers for seconds in worker.result())
     seconds = time.perf_counter() - began
     job.finish()
     return {
         "storage": out.name,
         "job_ms_per_trial": round(1000 * seconds / runs_finished(status(out))),
-        "worker_ms_per_claim": round(1000 * claims[len(claims) // 2]),
+        "worker_ms_per_stack": round(1000 * stacks[len(stacks) // 2]),
     }
 
 

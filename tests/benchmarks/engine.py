@@ -18,10 +18,10 @@ import tempfile
 import time
 
 from dropout_decay import Protocol, load_study
-from dropout_decay.model.engine import choose_engine
-from dropout_decay.model.timing import measure_cost, seconds_per_call
-from dropout_decay.search.cell import GptCell
-from dropout_decay.studies.overrides import resolve
+from dropout_decay.model.devices.engine import choose_engine
+from dropout_decay.model.devices.timing import measure_cost, seconds_per_call
+from dropout_decay.search.runs.cell import GptCell
+from dropout_decay.studies.config.overrides import resolve
 
 REFERENCE, QUICK = Protocol(), load_study("quick").protocol
 SMALL_BLOCKS = {"block96": QUICK.replace(block_size=96), "block512": QUICK.replace(block_size=512, batch_size=2)}

@@ -16,10 +16,10 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
-from dropout_decay.schedules.formula import PUBLISHED
-from dropout_decay.search.corrections import SurfaceFit
-from dropout_decay.search.evidence import Evidence, gather
-from dropout_decay.search.fitting import fit_formula
+from dropout_decay.schedules.formula.terms import PUBLISHED
+from dropout_decay.search.fit.corrections import SurfaceFit
+from dropout_decay.search.fit.evidence import Evidence, gather
+from dropout_decay.search.fit.fitting import fit_formula
 from tests.support import PLANTED_CELLS, planted_coverage
 
 DESIGNS = {

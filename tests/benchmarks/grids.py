@@ -12,7 +12,7 @@ from dropout_decay.schedules.schedule import Stage
 
 # Taken in turn, so that nothing is tuned to one spacing.
 SYNTHETIC_LEVELS = ((0, 0.1, 0.2, 0.3, 0.45, 0.6), (0, 0.12, 0.24, 0.36, 0.48, 0.6), (0, 0.05, 0.15, 0.25, 0.4, 0.55))
-_LUCK_POWER = 3  # runs that share a part of their stages share its cube of their luck
+_NOISE_POWER = 3  # runs that share a part of their stages share its cube of their noise
 _RISE = 0.1  # nats per unit of rate
 
 
@@ -75,8 +75,8 @@ def smooth_fit(rates, losses):
     return lambda points: losses.mean() + kernel(scales, points, rates) @ weights, scales[2]
 
 
-def synthetic_grids(cells, luck, seed=0):
-    """A smooth fit of each cell, plus `luck` times the noise that it leaves, shared by runs that begin alike."""
+def synthetic_grids(cells, noise, seed=0):
+    """A smooth fit of each cell, plus `noise` times the noise that it leaves, shared by runs that begin alike."""
     rng = np.random.default_rng(seed)
     for (name, rows), levels in zip(cells.groupby("cell"), itertools.cycle(SYNTHETIC_LEVELS)):
         stages, rates, losses = runs_of(rows)
@@ -86,7 +86,7 @@ def synthetic_grids(cells, luck, seed=0):
         tried = np.minimum(points, np.quantile(rates, 0.95, axis=0))
         predict, noise = smooth_fit(rates[is_finite], losses[is_finite])
         surface = (predict(tried) + _RISE * (points - tried).sum(1)).reshape((len(levels),) * n_stages)
-        for end, share in enumerate(np.diff(np.linspace(0, 1, n_stages + 1) ** _LUCK_POWER), 1):
+        for end, share in enumerate(np.diff(np.linspace(0, 1, n_stages + 1) ** _NOISE_POWER), 1):
             shape = (len(levels),) * end + (1,) * (n_stages - end)
-            surface += rng.normal(0, luck * noise * share**0.5, shape)
+            surface += rng.normal(0, noise * noise * share**0.5, shape)
         yield Grid(name, stages, [np.array(levels)] * n_stages, surface)

@@ -15,7 +15,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from dropout_decay import status
-from tests.cluster.support import Command, outcome, runs_finished, trials
+from tests.search.cluster.support import Command, outcome, runs_finished, trials
 
 
 def main():

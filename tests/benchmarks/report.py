@@ -16,12 +16,12 @@ import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
-from dropout_decay.search.annotations import NOTED_TRIALS, describe_trial, draw_leaders
-from tests.report.planted import PROTOCOL, plant, planted_losses, random_trials
+from dropout_decay.search.trials.notes import NOTED_TRIALS, describe_trial, draw_leaders
+from tests.studies.report.planted import PROTOCOL, plant, planted_losses, random_trials
 
 BATCH = 4
 REPORT = (
-    "import pathlib, sys; from dropout_decay.studies.report.writing import write_report; "
+    "import pathlib, sys; from dropout_decay.studies.commands.report import write_report; "
     "write_report(pathlib.Path(sys.argv[1]))"
 )
 
@@ -43,7 +43,9 @@ def time_annotations(folder, schedules):
         trial, losses = study.ask(), planted_losses(schedule, 1)
         trial.set_user_attr("dropout", schedule.dropout)
         began = time.process_time()
-        describe_trial(trial, schedule, PROTOCOL.stages, [losses])
+        describe_trial(
+            trial, optuna.create_trial(value=losses.final, user_attrs=schedule.definition()), PROTOCOL.stages
+        )
         describing.append(time.process_time() - began)
         study.tell(trial, losses.final)
         if number % BATCH == 0:

@@ -16,8 +16,8 @@ import psutil
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from dropout_decay import load_study, run_search, status
-from dropout_decay.search.trials import Search
-from tests.cluster.support import Command, runs_finished
+from dropout_decay.search.trials.search import Search
+from tests.search.cluster.support import Command, runs_finished
 from tests.support import TINY_STUDY, made_up_text
 
 PLACES = ["--output-dir", "long", "--cache-dir", "cache", "--device", "cpu"]
@@ -43,10 +43,10 @@ def seconds_to_ask(folder, n_trials):
     """For one trial, in five further batches."""
     ask, times = Search._ask, []
 
-    def timed(search, size):
-        began, batch = time.perf_counter(), ask(search, size)
-        times.append((time.perf_counter() - began) / size)
-        return batch
+    def timed(search, number):
+        began, trial = time.perf_counter(), ask(search, number)
+        times.append(time.perf_counter() - began)
+        return trial
 
     Search._ask = timed
     run_search(folder / "one.toml", trials=n_trials + 20, output_dir=folder / "long", cache_dir=folder / "cache")

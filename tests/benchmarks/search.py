@@ -21,10 +21,10 @@ from grids import Grid, synthetic_grids
 from optuna.distributions import FloatDistribution, IntDistribution
 
 import dropout_decay
-from dropout_decay.schedules.formula import PUBLISHED
-from dropout_decay.search.guided import GuidedSampler
+from dropout_decay.schedules.formula.terms import PUBLISHED
+from dropout_decay.search.fit.tables import read_results
+from dropout_decay.search.samplers.guided import GuidedSampler
 from dropout_decay.search.settings import SearchSettings
-from dropout_decay.search.tables import read_results
 
 TOLERANCE = 0.005
 TARGET = 6
@@ -117,7 +117,7 @@ def main():
     start.add_argument("--formula", help="also start from this formula")
     start.add_argument("--cells", type=Path, help="also start from a formula fitted on these cells, less the grid's")
     parser.add_argument("--synthetic", action="store_true", help="replay on smooth fits of those cells instead")
-    parser.add_argument("--luck", type=float, default=1.0, help="scales the synthetic grids' noise")
+    parser.add_argument("--noise", type=float, default=1.0, help="scales the synthetic grids' noise")
     parser.add_argument("--no-stock", action="store_true", help="skip TPE and GP, which take most of the time")
     arguments = parser.parse_args()
     if arguments.synthetic and not arguments.cells:
@@ -134,7 +134,7 @@ def main():
             cells = read_results(arguments.cells)
             others = cells[cells["cell"] != grids[0].cell]
             if arguments.synthetic:
-                grids = list(synthetic_grids(others, arguments.luck))
+                grids = list(synthetic_grids(others, arguments.noise))
             else:
                 formula = fitted_formula(others)
     except dropout_decay.InputError as error:

@@ -18,7 +18,7 @@ CLIENT = """
 import dataclasses, sys, time
 from dropout_decay.data import Corpus, prepare_tokens
 from dropout_decay.data.downloads import DOWNLOADS
-from dropout_decay.schedules.errors import InputError
+from dropout_decay.base.errors import InputError
 
 time.sleep = lambda seconds: None
 name, (size, sha256, cache_dir) = "openwebtext10k", sys.argv[1:]

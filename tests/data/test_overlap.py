@@ -6,7 +6,7 @@ import pytest
 from dropout_decay import OwnCell, load_formula
 from dropout_decay.data import overlap
 from dropout_decay.data.overlap import sample_text, shared_share
-from dropout_decay.studies.novelty import assess
+from dropout_decay.studies.claims.novelty import assess
 
 RESAVED = {
     "paragraphs": "\n\n".join,

@@ -3,9 +3,9 @@ import ast
 import pytest
 
 from dropout_decay import load_study
+from dropout_decay.base.errors import InputError
 from dropout_decay.data.overlap import shared_share
 from dropout_decay.data.stdlib import built_in_documents, docstrings, function_bodies, stdlib_folder
-from dropout_decay.schedules.errors import InputError
 
 MODULE = '''# A comment with """ in it.
 """The module."""

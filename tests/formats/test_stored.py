@@ -13,11 +13,15 @@ import pytest
 import safetensors.torch
 
 import dropout_decay as dd
-from dropout_decay.model.stack import Stack
+from dropout_decay.model.gpt.stack import Stack
+from dropout_decay.search.runs.ledger import Ledger
 from tests.formats.write import ENGINE, KEPT
 
+ARCHIVES = sorted(Path(__file__).parent.glob("*.zip"))
+only_version_1 = pytest.mark.parametrize("facts", ARCHIVES[:1], indirect=True, ids=["v1"])
 
-@pytest.fixture(params=sorted(Path(__file__).parent.glob("*.zip")), ids=lambda path: path.stem)
+
+@pytest.fixture(params=ARCHIVES, ids=lambda path: path.stem)
 def facts(request, tmp_path, monkeypatch):
     """Unpacks an archive into the working folder, and gives what its release found."""
     with zipfile.ZipFile(request.param) as archive:
@@ -61,12 +65,47 @@ def test_tokens_losses_checkpoints_and_weights_are_used_as_they_are(facts):
         )
 
 
+@only_version_1
 def test_a_folder_whose_tokens_are_gone_says_why_it_cannot_be_resumed(facts, cli):
     shutil.rmtree("cache")
     before = Path("calibration/results.csv").read_bytes()
     assert re.search(r"cannot be resumed.*other tokens.*another --output-dir", cli(*RESUME.split(), status=2))
     assert Path("calibration/results.csv").read_bytes() == before
     assert "An earlier release split it" in dd.report("calibration").report.read_text(encoding="utf-8")
+
+
+@only_version_1
+def test_reading_an_old_ledger_leaves_it_alone_and_a_job_migrates_it_whole(facts):
+    path = Path("calibration/runs.db")
+    before, read = path.read_bytes(), dd.load_results("calibration")
+    dd.status("calibration"), dd.report("calibration"), dd.fit("calibration", "again.json")
+    assert path.read_bytes() == before
+    Ledger(path.parent, create=True)
+    assert path.read_bytes() != before
+    for name in ("comparisons", "trials", "runs", "trace", "stages"):
+        pd.testing.assert_frame_equal(getattr(dd.load_results("calibration"), name), getattr(read, name))
+
+
+@only_version_1
+def test_an_old_job_that_was_killed_in_the_middle_of_a_batch_goes_on(facts):
+    for name in ("search.json", "holdout.json", "formula.json"):
+        Path("calibration", name).unlink()
+    late = "SELECT trial_id FROM trials WHERE number >= 6"
+    for statement in (
+        "DELETE FROM runs WHERE schedule IN (SELECT schedule FROM labels WHERE name IN ('trial_6', 'trial_7'))",
+        "DELETE FROM labels WHERE role != 'search'",
+    ):
+        in_sqlite(statement)("calibration/runs.db")
+    for statement in (
+        *(f"DELETE FROM {table} WHERE trial_id IN ({late})" for table in ("trial_values", "trial_intermediate_values")),
+        "UPDATE trials SET state = 'RUNNING' WHERE number >= 6",
+    ):
+        in_sqlite(statement)("calibration/study.db")
+    stored = pd.read_parquet("calibration/results.parquet").query("role == 'search'")
+    assert "not named its winners" in " ".join(dd.load_results("calibration").notes)
+    dd.run_search("tiny.toml", output_dir="calibration", **ENGINE)
+    resumed = pd.read_parquet("calibration/results.parquet").query("role == 'search'")
+    assert list(resumed.definition) == list(stored.definition)
 
 
 def in_text(path):

@@ -43,7 +43,7 @@ def leave_no_trace_of(folder):
         path.write_text(json.dumps(json.loads(path.read_text()) | {"process": "host:1"}))
     for path in Path().glob("*/runs.db"):
         with contextlib.closing(sqlite3.connect(path)) as database:
-            database.execute("UPDATE facts SET value = json_set(value, '$.host', 'host') WHERE key = 'home'")
+            database.execute("UPDATE folder SET host = 'host'")
             database.commit()
             database.execute("VACUUM")
 

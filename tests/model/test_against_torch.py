@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from dropout_decay.model.kernels.noise import host_noise
+from dropout_decay.model.gpt.kernels.plain import host_noise
+from dropout_decay.model.gpt.stack import Stack
 from dropout_decay.model.randomness import batch_starts, dropout_keys
-from dropout_decay.model.stack import Stack
 from tests.support import FLOAT32, SMALL, random_splits
 
 CAP = 900
@@ -91,7 +91,7 @@ def test_losses_and_updates_match(rates, clip):
     for model, weights in zip(models, initial, strict=True):
         model.load_state_dict(weights)
     n_steps = protocol.stage_steps + 3  # more than one upload of the plan
-    list(stack.train(n_steps, CAP, np.array(rates).T[:, None], lrs, decays))
+    list(stack.train(n_steps, CAP, dropout=np.array(rates).T[:, None], lr=lrs, weight_decay=decays))
 
     offsets, probe = torch.arange(protocol.block_size + 1), torch.tensor([[5, 100, 333]])
     for member, model in enumerate(models):

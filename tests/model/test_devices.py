@@ -8,15 +8,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from dropout_decay import InputError
-from dropout_decay.model import checks
-from dropout_decay.model.engine import choose_engine, present_devices
-from dropout_decay.model.kernels.plain import PlainKernels
+from dropout_decay.model.devices import checks
+from dropout_decay.model.devices.checks import require_sound
+from dropout_decay.model.devices.engine import choose_engine, present_devices
+from dropout_decay.model.gpt.kernels.plain import PlainKernels
+from dropout_decay.model.gpt.stack import Stack
 from dropout_decay.model.run import Run
-from dropout_decay.model.stack import Stack
-from dropout_decay.model.training import Checkpoints, Course, load_tokens, train_stack
+from dropout_decay.model.training import Span, load_tokens, train_stack
 from dropout_decay.schedules.schedule import Schedule
-from dropout_decay.studies.doctor import require_sound
-from tests.support import BFLOAT16, FLOAT32, PORTABLE, SMALL, TRITON, random_splits
+from tests.support import BFLOAT16, FLOAT32, PORTABLE, SMALL, TRITON, losses_of, random_splits
 
 
 @pytest.mark.parametrize("engine", [FLOAT32, BFLOAT16, PORTABLE, choose_engine()], ids=str)
@@ -39,14 +39,14 @@ def test_a_device_that_ignores_attention_dropout_is_refused(monkeypatch):
     ("model", "batch", "block", "vocab"), [("2x2x80", 2, 12, 263), ("1x1x6", 1, 150, 320), ("1x1x16", 1, 8, 4200)]
 )
 def test_triton_kernels_match_the_plain_ones(model, batch, block, vocab):
-    from dropout_decay.model.kernels.fused_noise import hashed_noise
+    from dropout_decay.model.gpt.kernels.fused_dropout import hashed_noise
 
     protocol = SMALL.replace(model=model, batch_size=batch, block_size=block, vocab_size=vocab, grad_clip=0.5)
     tokens = load_tokens(protocol, random_splits(protocol), TRITON)
     plain = Stack(protocol, [1, 2], tokens, TRITON, PlainKernels(protocol, tokens.device, torch.float32, hashed_noise))
     fused = Stack(protocol, [1, 2], tokens, TRITON)
     for stack in (plain, fused):
-        list(stack.train(2, 900, [0.1, 0.4], [1e-4, 2e-4], [0.1, 5.0]))
+        list(stack.train(2, 900, dropout=[0.1, 0.4], lr=[1e-4, 2e-4], weight_decay=[0.1, 5.0]))
     tolerance = 0.03 if TRITON.precision == "bfloat16" else 2e-5
     for member in range(2):
         found = fused.export(member)
@@ -84,9 +84,8 @@ class MpsHazards(TorchDispatchMode):
 def test_the_mps_configuration_avoids_its_hazards_and_never_reads_from_the_device(seeds):
     runs = [Run(Schedule("decay", (0.3, 0.1 * index)), seed) for index, seed in enumerate(seeds)]
     with MpsHazards() as watched:
-        losses = train_stack(
-            Course(SMALL, load_tokens(SMALL, random_splits(), PORTABLE), PORTABLE, range(2), Checkpoints()), runs
-        )
+        tokens = load_tokens(SMALL, random_splits(), PORTABLE)
+        losses = list(losses_of(train_stack(SMALL, tokens, PORTABLE, Span(range(2)), runs)).values())
     assert watched.reads == 0
     assert all(of.final < of.val[0] < 5.6 for of in losses)
 

@@ -7,10 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dropout_decay.model.checks import dropped_elements
-from dropout_decay.model.kernels.noise import device_noise, host_noise
+from dropout_decay.model.devices.checks import dropped_elements
+from dropout_decay.model.gpt.kernels.plain import device_noise, host_noise
+from dropout_decay.model.gpt.stack import Stack
 from dropout_decay.model.randomness import batch_starts, dropout_keys
-from dropout_decay.model.stack import Stack
 from tests.support import BFLOAT16, FLOAT32, PORTABLE, SMALL, TRITON
 
 needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
@@ -26,7 +26,7 @@ def test_each_kind_of_site_drops_the_share_asked_for(engine):
 
 
 def hashed(*arguments):
-    from dropout_decay.model.kernels.fused_noise import hashed_noise
+    from dropout_decay.model.gpt.kernels.fused_dropout import hashed_noise
 
     return hashed_noise(*arguments[:-1], torch.device(TRITON.device)).cpu()
 
@@ -47,7 +47,7 @@ def test_masks_are_independent_across_sites_steps_seeds_and_neighbours(source):
 
 def test_evaluation_does_not_depend_on_the_rate():
     stack = Stack(SMALL, [1, 1, 1], torch.arange(900) % 200, FLOAT32)
-    list(stack.train(2, 900, [0.0, 0.3, 0.9], lr=1e-30, weight_decay=0))
+    list(stack.train(2, 900, dropout=[0.0, 0.3, 0.9], lr=1e-30, weight_decay=0))
     losses = stack.evaluate(torch.tensor([[0, 50, 99]])).tolist()
     assert losses == pytest.approx([losses[0]] * 3, abs=1e-6)
 

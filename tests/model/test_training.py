@@ -8,21 +8,21 @@ from hypothesis import strategies as st
 from dropout_decay import InputError, Protocol
 from dropout_decay.data.tokens.splitting import Splits
 from dropout_decay.model import training
-from dropout_decay.model.layout import Capacity, lay_out, measure_capacity
+from dropout_decay.model.devices.layout import DeviceLimits, lay_out, measure_limits
+from dropout_decay.model.gpt.stack import Stack
 from dropout_decay.model.run import Run
-from dropout_decay.model.stack import Stack
 from dropout_decay.model.training import load_tokens, train_runs
 from dropout_decay.schedules.schedule import Schedule
-from tests.support import BFLOAT16, FLOAT32, SMALL, random_splits
+from tests.support import BFLOAT16, FLOAT32, SMALL, losses_of, random_splits
 
 RUNS = [Run(Schedule(f"run{i}", (0.1 * i, 0.05 * i)), seed) for i, seed in enumerate((1, 2, 1, 3, 2))]
 
 
 def train(runs=RUNS, splits=None, protocol=SMALL, engine=FLOAT32, **options):
     # Stacked even where the sizes are ragged, as on a GPU.
-    options = {"capacity": Capacity(stack_size=8, runs_in_memory=8, cores=1)} | options
+    options = {"limits": DeviceLimits(stack_size=8, runs_in_memory=8, cores=1)} | options
     stacks = train_runs(protocol, splits or random_splits(protocol), runs, engine, **options)
-    losses = {run: of_run for stack in stacks for run, of_run in stack.items()}
+    losses = losses_of(stacks)
     return [losses[run] for run in runs]
 
 
@@ -43,9 +43,9 @@ def test_the_same_job_gives_the_same_bits_on_a_cpu():
 
 def test_lanes_change_nothing_and_leave_torch_as_it_was():
     protocol, threads = SMALL.replace(batch_size=128, stage_steps=2), torch.get_num_threads()
-    wide, narrow = (Capacity(stack_size=2, runs_in_memory=9, cores=cores) for cores in (2, 1))
-    assert lay_out(protocol, len(RUNS), wide).lanes == 2
-    both = (finals(train(protocol=protocol, capacity=capacity)) for capacity in (wide, narrow))
+    wide, narrow = (DeviceLimits(stack_size=2, runs_in_memory=9, cores=cores) for cores in (2, 1))
+    assert lay_out(protocol, len(RUNS), wide).n_at_once == 2
+    both = (finals(train(protocol=protocol, limits=capacity)) for capacity in (wide, narrow))
     assert next(both) == pytest.approx(next(both), abs=1e-5)
     assert torch.get_num_threads() == threads
 
@@ -54,7 +54,7 @@ def test_lanes_change_nothing_and_leave_torch_as_it_was():
 def test_a_diverged_member_harms_no_other(engine):
     def losses(lrs):
         stack = Stack(SMALL, [1, 1, 2], load_tokens(SMALL, random_splits(), engine), engine)
-        list(stack.train(6, 900, 0.1, lrs, 0.1))
+        list(stack.train(6, 900, dropout=0.1, lr=lrs, weight_decay=0.1))
         return stack.evaluate(torch.tensor([[0, 20, 40]])).tolist()
 
     healthy, mixed = losses([1e-3] * 3), losses([1e-3, 1e30, 1e-3])
@@ -109,7 +109,7 @@ def test_a_stack_that_runs_out_of_memory_is_split(monkeypatch):
 
 def test_a_model_too_large_for_memory_is_refused():
     with pytest.raises(InputError, match=r"needs about [\d.]+ GiB, but cpu has"):
-        measure_capacity(Protocol(model="400x64x16384"), FLOAT32)
+        measure_limits(Protocol(model="400x64x16384"), FLOAT32)
 
 
 @given(
@@ -120,13 +120,13 @@ def test_a_model_too_large_for_memory_is_refused():
     st.sampled_from([SMALL, Protocol()]),
 )
 def test_a_layout_holds_every_run_once_within_its_capacity(n_runs, stack_size, in_memory, cores, protocol):
-    layout = lay_out(protocol, n_runs, Capacity(stack_size=stack_size, runs_in_memory=in_memory, cores=cores))
+    layout = lay_out(protocol, n_runs, DeviceLimits(stack_size=stack_size, runs_in_memory=in_memory, cores=cores))
     sizes = [len(stack) for stack in layout.stacks]
     assert [run for stack in layout.stacks for run in stack] == list(range(n_runs))
     assert 1 <= min(sizes) >= max(sizes) - 1
     assert max(sizes) <= stack_size
-    assert layout.lanes * max(sizes) <= in_memory
-    assert 1 <= layout.lanes * layout.threads_per_lane <= cores
+    assert layout.n_at_once * max(sizes) <= in_memory
+    assert 1 <= layout.n_at_once * layout.threads_per_stack <= cores
 
 
 @given(
@@ -140,5 +140,5 @@ def test_a_layout_holds_every_run_once_within_its_capacity(n_runs, stack_size, i
 def test_a_runs_bits_on_a_cpu_do_not_depend_on_its_stack_mates(heads, pairs, batch, block, vocab):
     sizes = {"batch_size": batch, "block_size": block, "vocab_size": vocab, "stage_steps": 3}
     protocol = SMALL.replace(model=f"1x{heads}x{2 * heads * pairs}", **sizes)
-    together, alone = (train(runs, protocol=protocol, capacity=None) for runs in (RUNS[:3], RUNS[1:2]))
+    together, alone = (train(runs, protocol=protocol, limits=None) for runs in (RUNS[:3], RUNS[1:2]))
     assert together[1] == alone[0]

@@ -1,17 +1,13 @@
 """One suite that every family must pass."""
 
-import sys
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dropout_decay import InputError, Protocol
-from dropout_decay.schedules import families
+from dropout_decay import Protocol
 from dropout_decay.schedules.families import all_families, make_family
-from dropout_decay.schedules.families.anchors import parse_anchor_decay
-from dropout_decay.schedules.formula import PUBLISHED, Formula
-from dropout_decay.schedules.frozen import FrozenFormula
+from dropout_decay.schedules.formula.frozen import FrozenFormula
+from dropout_decay.schedules.formula.terms import PUBLISHED, Formula
 
 STAGES = Protocol().stages
 VARIANTS = [*map(make_family, all_families()), make_family("anchors", monotone=True, rate=(0.1, 0.2))]
@@ -100,32 +96,3 @@ def test_the_fitted_family_starts_from_its_own_formula(tmp_path):
     family = make_family("fitted", formula=str(tmp_path))
     assert family.default_start(STAGES) == formula.rates(STAGES)
     assert family.nearest(formula.rates(STAGES), STAGES) == {"gain": 1.0, "offset": 0.0}
-
-
-def test_a_new_family_takes_one_file(tmp_path, monkeypatch):
-    (tmp_path / "halved.py").write_text(
-        "from dropout_decay.schedules.families.static import Static\n\n\nclass Halved(Static):\n    name = 'halved'\n"
-    )
-    monkeypatch.setattr(families, "__path__", [*families.__path__, str(tmp_path)])
-    assert type(make_family("halved")).__name__ == "Halved"
-    del sys.modules[f"{families.__name__}.halved"]
-
-
-@pytest.mark.parametrize(
-    ("name", "options", "message"),
-    [
-        ("presure", {}, "Did you mean 'pressure'"),
-        ("anchors", {"monotonic": True}, "Did you mean 'monotone'"),
-        ("static", {"rate": (0.5, 0.1)}, r"\[low, high\]"),
-        ("static", {"rate": (0.0, 1.0)}, "less than 1"),
-        ("fitted", {"formula": "absent.json"}, "Cannot read the formula"),
-    ],
-)
-def test_bad_options_are_named(name, options, message):
-    with pytest.raises(InputError, match=message):
-        make_family(name, **options)
-
-
-def test_anchors_may_come_in_any_order():
-    schedule = parse_anchor_decay("mine: 20=0.1, 10=0.3", [10, 20])
-    assert (schedule.name, schedule.dropout) == ("mine", (0.3, 0.1))

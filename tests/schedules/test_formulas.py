@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dropout_decay import InputError, load_formula, schedule
-from dropout_decay.schedules.formula import PUBLISHED, TERMS, check_form
-from dropout_decay.schedules.frozen import SHIPPED, FrozenFormula
+from dropout_decay.schedules.formula.frozen import SHIPPED, FrozenFormula
+from dropout_decay.schedules.formula.terms import PUBLISHED, TERMS, check_form
 from dropout_decay.schedules.schedule import Stage
 
 

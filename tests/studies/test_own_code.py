@@ -14,9 +14,9 @@ import pytest
 import torch
 
 import dropout_decay as dd
-from dropout_decay.schedules.code_fingerprint import code_fingerprint
+from dropout_decay.base.code_fingerprint import code_fingerprint
 from dropout_decay.schedules.families import OWN_FAMILIES
-from dropout_decay.schedules.formula import PUBLISHED, TERMS
+from dropout_decay.schedules.formula.terms import PUBLISHED, TERMS
 from tests.support import made_up_text, planted_table, strict_json
 
 EXAMPLES = Path(__file__).parents[2] / "docs/examples"
@@ -26,14 +26,14 @@ PLANTED = PUBLISHED.replace(coefficients={"capacity": 0.2, "repetition": 0.15, "
 @pytest.fixture(autouse=True)
 def nothing_stays_registered(monkeypatch):
     terms = dict(TERMS)
-    monkeypatch.setattr("dropout_decay.studies.plugins.loaded_plugins", [])
+    monkeypatch.setattr("dropout_decay.studies.config.plugins.loaded_plugins", [])
     yield
     OWN_FAMILIES.clear()
     TERMS.clear()
     TERMS.update(terms)
 
 
-def bowl(schedule, seed, best):
+def quadratic(schedule, seed, best):
     excess = sum((rate - wanted) ** 2 for rate, wanted in zip(schedule.dropout, best, strict=True))
     return [5, 4, 3 + excess + random.Random(str([schedule.dropout, seed])).gauss(0, 1e-4)]
 
@@ -42,7 +42,7 @@ def cell(params=100_000, tokens=50_000, train=None, corpus="mine", **facts):
     facts |= {"model": f"net <{params}>", "corpus": corpus, "params": params}
     facts |= {"unique_tokens": [2000, 8000, 32_000], "stage_tokens": [tokens, tokens, 2 * tokens]}
     best = PLANTED.rates(dd.OwnCell(lambda *_: None, **facts).stages)
-    return dd.OwnCell(train or partial(bowl, best=best), **facts)
+    return dd.OwnCell(train or partial(quadratic, best=best), **facts)
 
 
 def test_a_calibration_finds_the_formula_planted_in_a_function(tmp_path):
@@ -96,6 +96,20 @@ def test_an_edited_function_never_gets_the_old_results(tmp_path):
     dd.run_search(cells=[cell(train=lambda schedule, seed: [3, 2, 1])], trials=1, output_dir=tmp_path)
     with pytest.raises(dd.InputError, match=r"cell #1 version: train's hash \w+ there, train's hash \w+ now"):
         dd.run_search(cells=[cell(train=lambda schedule, seed: [3, 2, 0])], trials=1, output_dir=tmp_path)
+
+
+LOGGED = []
+
+
+def logging_train(schedule, seed):
+    LOGGED.append(schedule.name)
+    return [3, 2, 1]
+
+
+def test_a_function_that_appends_to_a_global_list_keeps_its_results(tmp_path):
+    for _ in range(2):
+        dd.run_search(dd.Study(search={"leaders": 0}), cells=[cell(train=logging_train)], trials=2, output_dir=tmp_path)
+    assert LOGGED == ["trial_0", "trial_1"]
 
 
 SCRIPT = """
@@ -165,7 +179,7 @@ def test_the_fingerprint_follows_what_a_function_reaches_but_not_its_comments(tm
 
 def test_the_fingerprint_is_the_same_in_another_process(tmp_path):
     (tmp_path / "own_package").mkdir()
-    ending = "from dropout_decay.schedules.code_fingerprint import code_fingerprint as of\nprint(of(train))"
+    ending = "from dropout_decay.base.code_fingerprint import code_fingerprint as of\nprint(of(train))"
     for name, text in (FILES | {"script.py": SCRIPT + ending}).items():
         (tmp_path / name).write_text(text)
     assert len({subprocess.check_output([sys.executable, tmp_path / "script.py"]) for _ in range(2)}) == 1

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dropout_decay.base.errors import InputError
 from dropout_decay.data.readers.delimited import HeaderNotFoundError, open_delimited
-from dropout_decay.schedules.errors import InputError
 
 
 @pytest.fixture(scope="module")

@@ -1,10 +1,10 @@
 import pandas as pd
 import pytest
 
+from dropout_decay.base.errors import InputError
 from dropout_decay.data import Corpus
 from dropout_decay.data.readers import discovery
 from dropout_decay.data.readers.documents import DocumentReader
-from dropout_decay.schedules.errors import InputError
 
 
 def test_folders_globs_and_lists_agree(tmp_path, prepare, save, documents, expected):

@@ -10,11 +10,11 @@ import pyarrow.parquet
 import pytest
 import zstandard
 
+from dropout_decay.base.errors import InputError
 from dropout_decay.data import Corpus
 from dropout_decay.data.readers import records, streams
 from dropout_decay.data.readers.documents import DocumentReader, Part
 from dropout_decay.data.tokens.pieces import keyed_pieces
-from dropout_decay.schedules.errors import InputError
 
 FORMATS = ["txt", "parquet", "arrow", "feather", "jsonl", "json", "csv", "tsv"]
 COMPRESSORS = {

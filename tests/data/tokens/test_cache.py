@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from dropout_decay.base.errors import InputError
 from dropout_decay.data.readers import discovery
 from dropout_decay.data.tokens import cache
-from dropout_decay.schedules.errors import InputError
 
 
 @pytest.fixture

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import tokenizers
 
+from dropout_decay.base.errors import InputError
 from dropout_decay.data import load_cached_splits
 from dropout_decay.data.overlap import shared_share
-from dropout_decay.schedules.errors import InputError
 
 
 @pytest.fixture

@@ -1,0 +1,1 @@
+"""What every layer needs: errors, validated settings, atomic files and progress."""

@@ -1,0 +1,1 @@
+"""Choosing a device, fitting runs onto it, and checking it."""

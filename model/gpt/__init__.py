@@ -1,0 +1,1 @@
+"""The built-in GPT, as a stack of runs that train together."""

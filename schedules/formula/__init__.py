@@ -1,0 +1,1 @@
+"""Formulas: their terms, their files, and those that are shipped."""

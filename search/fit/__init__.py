@@ -1,0 +1,1 @@
+"""From a results table to a formula, with neither torch nor Optuna."""

@@ -1,0 +1,163 @@
+"""Turning output folders and results tables into the cells that a fit uses, with where they came from."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from dropout_decay.base.errors import InputError
+from dropout_decay.schedules.formula.frozen import CellRecord, CorpusRecord, pack_hashes, unpack_hashes
+from dropout_decay.schedules.schedule import Stage
+from dropout_decay.search.fit.cell_runs import CellRuns
+from dropout_decay.search.fit.tables import read_results
+from dropout_decay.search.runs.ledger import Ledger
+from dropout_decay.search.runs.results import result_rows
+from dropout_decay.search.runs.rows import CorpusRow
+
+FEWEST_SCHEDULES = 4
+_STAGE_COLUMNS = ["params", "unique_tokens", "sampled_tokens"]
+_SEARCH_ROLES = ("search", "confirm")
+# Fitting on a holdout's runs would spend it, and a control belongs to a joint search.
+_UNUSED_ROLES = ("selection", "claim", "control")
+_RUN_COLUMNS = ["source", "cell", "run", "seed"]
+
+
+@dataclass
+class Evidence:
+    cells: list[CellRuns] = field(default_factory=list)
+    records: list[CellRecord] = field(default_factory=list)
+    corpora: list[CorpusRecord] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    ramp: float = 0.0
+
+
+def _label(rows: pd.DataFrame, column: str) -> str | None:
+    values = rows[column].dropna() if column in rows else ()
+    return next((str(value) for value in values if value != ""), None)
+
+
+def _comparable(table: pd.DataFrame, notes: list[str]) -> tuple[pd.DataFrame, float]:
+    """The runs that differ only in their stages' mean rates, and the ramp that they share."""
+    optional = table.reindex(columns=["varies_other_knobs", "ramp"]).astype(float).fillna(0)
+    is_plain = optional["varies_other_knobs"] == 0
+    if not is_plain.any():
+        raise InputError("Every run varies more than its dropout rates. Add a search of dropout alone, and fit on it.")
+    is_new_run = ~table.duplicated(_RUN_COLUMNS)
+    ramp = float(min(optional["ramp"][is_plain & is_new_run].mode(), key=abs, default=0.0))
+    has_ramp = optional["ramp"] == ramp
+    for is_left_out, reason in (
+        (~is_plain, "vary more than their dropout rates"),
+        (is_plain & ~has_ramp, f"have another ramp than the most common, {ramp:g}"),
+    ):
+        if n_runs := (is_left_out & is_new_run).sum():
+            notes.append(f"Left out {n_runs} runs that {reason}.")
+    return table[is_plain & has_ramp], ramp
+
+
+def _difficulty(name: str, rows: pd.DataFrame) -> float | None:
+    values = rows["difficulty"].dropna() if "difficulty" in rows else pd.Series()
+    if values.empty:
+        return None
+    # A table that was saved again may have rounded it.
+    if values.max() - values.min() > 0.01:
+        raise InputError(f"Cell {name} has more than one difficulty. Give each corpus its own cell names.")
+    return float(values.min())
+
+
+def _cell_runs(name: str, corpus: str, rows: pd.DataFrame, notes: list[str]) -> CellRuns | None:
+    stages = rows[["stage", *_STAGE_COLUMNS]].drop_duplicates().sort_values("stage")
+    if stages["stage"].tolist() != list(range(1, len(stages) + 1)):
+        raise InputError(
+            f"Cell {name} must have stages 1, 2, ..., each with one value of {', '.join(_STAGE_COLUMNS)}, but "
+            f"has {stages['stage'].tolist()}. Give each protocol its own cell name, and keep every stage's row."
+        )
+    losses = rows[["source", "run", "seed", "stage", "dropout", "val_loss"]].drop_duplicates()
+    if len(repeated := losses[losses.duplicated(["source", "run", "seed", "stage"])]):
+        run, seed, stage = repeated.iloc[0][["run", "seed", "stage"]]
+        raise InputError(f"Cell {name} has differing rows for run {run}, seed {seed}, stage {stage}. Remove one.")
+    wide = losses.pivot(index=["source", "run", "seed"], columns="stage")
+    table = np.column_stack([wide.index.get_level_values("seed"), wide["dropout"], wide["val_loss", len(stages)]])
+    is_finished = np.isfinite(table).all(1)
+    if not is_finished.all():
+        notes.append(f"{name}: left out {np.sum(~is_finished)} of {len(table)} runs as diverged or unfinished.")
+    # Sorted, so that the order of rows cannot change the fit; a run that stands twice counts once.
+    table = np.unique(table[is_finished], axis=0)
+    difficulty = _difficulty(name, rows)
+    stage_facts = tuple(
+        Stage(params, unique_tokens, sampled_tokens, number, len(stages), difficulty)
+        for number, params, unique_tokens, sampled_tokens in stages.to_numpy().tolist()
+    )
+    cell = CellRuns(name, stage_facts, table[:, 1:-1], table[:, 0].astype(np.int64), table[:, -1], corpus)
+    if min(len(np.unique(cell.rates, axis=0)), cell.n_contrasts + 1) < FEWEST_SCHEDULES:
+        notes.append(f"{name}: left out, with fewer than {FEWEST_SCHEDULES} different schedules on one seed.")
+        return None
+    return cell
+
+
+def _one_for_each_text(corpora: Sequence[CorpusRecord]) -> list[CorpusRecord]:
+    """Cells that read one corpus to different lengths would each repeat most of the others' passages."""
+    by_text: dict[object, list[CorpusRecord]] = {}
+    for corpus in corpora:
+        text = (corpus.name, corpus.identity) if corpus.passages or corpus.lines else corpus
+        by_text.setdefault(text, []).append(corpus)
+    merged = []
+    for first, *others in by_text.values():
+        kinds = [kind for kind in ("passages", "lines") if getattr(first, kind) is not None]
+        hashes = {kind: {*chain(*(unpack_hashes(getattr(of, kind)) for of in (first, *others)))} for kind in kinds}
+        unions = {kind: pack_hashes(sorted(union)) for kind, union in hashes.items()}
+        merged.append(first.replace(fingerprint=None, **unions) if others else first)
+    return merged
+
+
+def gather(sources: Sequence[Path], encoding: str = "utf-8-sig", only: Collection[str] | None = None) -> Evidence:
+    """`only` keeps the search trials of those cells."""
+    evidence, frames = Evidence(), []
+    known_corpora: dict[str | None, CorpusRecord] = {}
+    for index, source in enumerate(sources):
+        if source.is_dir():
+            ledger = Ledger(source)
+            frame = pd.DataFrame(result_rows(ledger))
+            known_corpora |= {row.fingerprint: row.record for row in ledger.all(CorpusRow)}
+        else:
+            frame = read_results(source, encoding)
+        if "role" in frame:
+            frame = frame[~frame["role"].isin(_UNUSED_ROLES)]
+        if only is not None and not frame.empty:
+            frame = frame[frame["cell"].isin(only) & frame["role"].isin(_SEARCH_ROLES)]
+        if frame.empty:
+            raise InputError(f"{source} holds no finished runs to fit on; a holdout's runs do not count.")
+        frames.append(frame.assign(source=index))
+
+    table, evidence.ramp = _comparable(pd.concat(frames, ignore_index=True), evidence.notes)
+    # Losses compare across sources only where fingerprints show the same tokens and protocol.
+    prints = table.reindex(columns=["corpus_fingerprint", "protocol_fingerprint"]).astype("string").fillna("")
+    scope = (prints["corpus_fingerprint"] + prints["protocol_fingerprint"]).where(
+        prints.ne("").all(axis=1), table["source"].map(str)
+    )
+    for (name, _), rows in table.groupby(["cell", scope]):
+        fingerprint = _label(rows, "corpus_fingerprint")
+        corpus = known_corpora.get(fingerprint) or CorpusRecord(
+            name=_label(rows, "corpus") or str(name).split("/")[0],
+            fingerprint=fingerprint,
+            identity=_label(rows, "corpus_identity"),
+        )
+        if (cell := _cell_runs(str(name), corpus.name, rows, evidence.notes)) is None:
+            continue
+        evidence.cells.append(cell)
+        evidence.corpora += [] if corpus in evidence.corpora else [corpus]
+        evidence.records.append(
+            CellRecord(
+                name=cell.name,
+                stages=cell.stages,
+                seeds=tuple(np.unique(cell.seeds).tolist()),
+                n_runs=len(cell.seeds),
+                model=_label(rows, "model"),
+                corpus_fingerprint=fingerprint,
+                protocol_fingerprint=_label(rows, "protocol_fingerprint"),
+            )
+        )
+    evidence.corpora = _one_for_each_text(evidence.corpora)
+    return evidence

@@ -1,0 +1,121 @@
+"""From results to a frozen formula, after checking that they can tell its coefficients apart."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dropout_decay.base.errors import InputError
+from dropout_decay.base.versions import versions
+from dropout_decay.schedules.formula.frozen import FitSummary, FrozenFormula, input_ranges, own_term_values
+from dropout_decay.schedules.formula.terms import Form, term_values
+from dropout_decay.schedules.schedule import Stage
+from dropout_decay.search.fit.cell_runs import CellRuns
+from dropout_decay.search.fit.corrections import SurfaceFit
+from dropout_decay.search.fit.evidence import FEWEST_SCHEDULES, Evidence
+from dropout_decay.search.fit.regression import BUILT_IN_FORMS, choose_form
+from dropout_decay.search.fit.uncertainty import Bootstrap
+
+SMALLEST_SPREAD = 1.1
+# With two corpora, any difference between them would pass for an effect of difficulty.
+FEWEST_CORPORA = 3
+_SMALLEST_DIFFICULTY_STEP = 0.05
+
+
+def check_design(cells: Sequence[Sequence[Stage]]) -> None:
+    """Within a cell the two terms fall almost in step, so only differences between cells separate them."""
+
+    def varies(values: Sequence[float]) -> bool:
+        return max(values) >= SMALLEST_SPREAD * min(values)
+
+    sizes, lengths = [cell[0].params for cell in cells], [cell[0].sampled_tokens for cell in cells]
+    cures = [
+        *([] if varies(sizes) else ["model size (model)"]),
+        *([] if varies(lengths) else ["steps per stage (stage_steps)"]),
+    ]
+    if not cures and not varies([size / length for size, length in zip(sizes, lengths, strict=True)]):
+        cures = ["model size and steps per stage separately, as here they rise in proportion"]
+    if all(len(cell) == 1 for cell in cells) and not varies([cell[0].unique_tokens for cell in cells]):
+        cures.append("the prefix (stream_token_caps)")
+    if cures:
+        raise InputError(
+            f"These cells cannot identify the formula's coefficients. Vary {' and '.join(cures)} "
+            f"between cells, by {SMALLEST_SPREAD - 1:.0%} or more."
+        )
+
+
+def obstacle(form: Form, cells: Sequence[Sequence[Stage]]) -> str | None:
+    """Why these cells cannot identify this form, if they cannot."""
+    if "difficulty" in form:
+        difficulties = [cell[0].difficulty for cell in cells if cell[0].difficulty is not None]
+        if len(difficulties) < len(cells):
+            return "difficulty needs a value for every cell, in the results' difficulty column"
+        if 1 + np.sum(np.diff(np.sort(difficulties)) >= _SMALLEST_DIFFICULTY_STEP) < FEWEST_CORPORA:
+            return f"difficulty needs cells on {FEWEST_CORPORA} or more corpora that differ in it"
+    values = np.vstack([term_values(form, cell) for cell in cells])
+    if np.linalg.matrix_rank(values, rtol=1e-4) < len(form):
+        return "their terms move in step in these cells, so add cells or stages that differ"
+    return None
+
+
+_LEAST_EXPLAINED = 0.3
+_N_RESAMPLES = 400
+_SEED = 0
+
+
+def _check_runs(cells: Sequence[CellRuns]) -> None:
+    if not cells:
+        raise InputError(
+            f"No cell has {FEWEST_SCHEDULES} or more different finished schedules on one seed. Run more trials."
+        )
+    check_design([cell.stages for cell in cells])
+    if all(len(cell.stages) > 1 and not np.ptp(cell.rates, axis=1).any() for cell in cells):
+        raise InputError(
+            "Every run has a static rate, and their final losses cannot say which stage wants more dropout. "
+            'Vary the rate between stages: search the "pressure" or "anchors" family.'
+        )
+
+
+def _identifiable(forms: Sequence[Form] | None, cells: Sequence[CellRuns]) -> tuple[list[Form], list[str]]:
+    """The forms that these cells can identify, and notes on the rest."""
+    stages = [cell.stages for cell in cells]
+    obstacles = {form: obstacle(form, stages) for form in forms or BUILT_IN_FORMS}
+    notes = [f"Skipped some forms: {reason}." for reason in dict.fromkeys(obstacles.values()) if reason]
+    if all(obstacles.values()):
+        raise InputError("\n".join(["These results cannot identify any of the forms. Choose other terms.", *notes]))
+    return [form for form, reason in obstacles.items() if not reason], notes
+
+
+def fit_formula(evidence: Evidence, forms: Sequence[Form] | None = None) -> tuple[FrozenFormula, list[str]]:
+    """The best of `forms`, or of the built-in ones, and notes on what was left out."""
+    cells = evidence.cells
+    try:
+        _check_runs(cells)
+    except InputError as error:
+        raise InputError("\n".join([str(error), *evidence.notes])) from None
+    candidates, notes = _identifiable(forms, cells)
+    is_flat = all(np.abs(cell.contrasts(cell.final_losses) / cell.weights).max() < 1e-9 for cell in cells)
+    if is_flat or (fit := SurfaceFit(cells)).explained_variance < _LEAST_EXPLAINED:
+        raise InputError(
+            "Final loss hardly depends on the rates in these results, beyond its noise, so they cannot identify the "
+            "coefficients. Run more trials, or use smaller caps or more steps per stage, so that the model overfits."
+        )
+    rng = np.random.default_rng(_SEED)
+    resampled = fit.resample(_N_RESAMPLES, rng)
+    regression, scores = choose_form(candidates, fit.surfaces, resampled)
+    bootstrap = Bootstrap(regression, resampled, rng)
+    frozen = FrozenFormula(
+        formula=regression.formula(evidence.ramp),
+        input_ranges=input_ranges([stage for cell in cells for stage in cell.stages]),
+        explained_variance=fit.explained_variance,
+        summary=FitSummary(
+            forms=tuple(scores),
+            coefficients=bootstrap.coefficients(),
+            rates=bootstrap.rates(),
+            next_cell=bootstrap.next_cell(),
+        ),
+        versions=versions(),
+        cells=tuple(evidence.records),
+        corpora=tuple(evidence.corpora),
+        own_terms=own_term_values(regression.form, evidence.records),
+    )
+    return frozen, [*evidence.notes, *notes]

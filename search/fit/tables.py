@@ -1,0 +1,123 @@
+"""Reading a results table, as we wrote it or as a spreadsheet saved it again."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Iterable
+from pathlib import Path
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from dropout_decay.base.errors import InputError
+from dropout_decay.base.files import check_format_version
+from dropout_decay.data.readers.delimited import HeaderNotFoundError, open_delimited
+from dropout_decay.data.readers.streams import damaged, format_suffix, open_bytes
+from dropout_decay.search.runs.results import FORMAT_VERSION
+
+REQUIRED = ("cell", "run", "seed", "stage", "params", "unique_tokens", "sampled_tokens", "dropout", "val_loss")
+_COUNTS = ("stage", "params", "unique_tokens", "sampled_tokens")
+_FRACTIONS = ("dropout", "val_loss", "difficulty", "ramp")
+_OPTIONAL_NUMBERS = ("difficulty", "ramp", "varies_other_knobs")
+_TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+_NO_VALUE = {"", "nan", "na", "n/a", "#n/a", "null", "none", "-"}
+_GROUPED = re.compile(r"\d{1,3}([,.' ])\d{3}(?:\1\d{3})*")
+
+
+def _column_name(heading: str) -> str:
+    return re.sub(r"[\s_-]+", "_", heading.strip().lower())
+
+
+def _has_required_columns(headings: Iterable[str]) -> bool:
+    return set(REQUIRED) <= set(map(_column_name, headings))
+
+
+def _missing_columns(path: Path, headings: Iterable[str]) -> InputError:
+    missing = [name for name in REQUIRED if name not in map(_column_name, headings)]
+    return InputError(f"{path} has no column {', '.join(missing)}. A results table has: {', '.join(REQUIRED)}.")
+
+
+def _number(text: str, *, is_whole: bool) -> float:
+    """Nothing is ambiguous here: counts have no fraction, and rates and losses never reach a thousand."""
+    text = unicodedata.normalize("NFKC", text).strip().replace("−", "-")
+    if text.lower() in _NO_VALUE:
+        return math.nan
+    if is_whole and (grouped := _GROUPED.fullmatch(text)):
+        return float(text.replace(grouped[1], ""))
+    if is_whole and re.fullmatch(r"\d{1,3}(,\d{3})+\.0+", text):
+        return float(text.replace(",", ""))
+    return float(text.removesuffix("%").replace(",", ".")) / (100 if text.endswith("%") else 1)
+
+
+def _read_delimited(path: Path, encoding: str) -> pd.DataFrame:
+    try:
+        with open_bytes(path) as stream, open_delimited(path, stream, _has_required_columns, encoding) as table:
+            rows = {f"line {line}": [" ".join(cell.split()) for cell in cells] for line, cells in table.rows}
+            return pd.DataFrame(list(rows.values()), index=list(rows), columns=table.header, dtype=object)
+    except HeaderNotFoundError as error:
+        raise _missing_columns(path, error.likely_header) from None
+
+
+def _read_parquet(path: Path) -> pd.DataFrame:
+    with open_bytes(path) as stream:
+        try:
+            frame: pd.DataFrame = pq.read_table(pa.BufferReader(stream.read())).to_pandas(ignore_metadata=True)
+        except pa.ArrowException as error:
+            raise damaged(path, error) from error
+    return frame.set_axis([f"row {number}" for number in range(1, len(frame) + 1)])
+
+
+def _texts(column: "pd.Series[str]") -> "pd.Series[str]":
+    return column.astype("string").fillna("")
+
+
+def _numbers(path: Path, column: "pd.Series[str]") -> "pd.Series[float]":
+    if pd.api.types.is_numeric_dtype(column):
+        return column.astype(float)
+    parsed, words = {}, _TRUTHS if column.name == "varies_other_knobs" else {}
+    for text in (texts := _texts(column)).unique():
+        try:
+            word = text.lower()
+            parsed[text] = words[word] if word in words else _number(text, is_whole=column.name not in _FRACTIONS)
+        except ValueError:
+            raise InputError(f"{path}, {(texts == text).idxmax()}: {column.name} is {text!r}, not a number.") from None
+    return texts.map(parsed).astype(float)
+
+
+def read_results(path: Path, encoding: str = "utf-8-sig") -> pd.DataFrame:
+    """The table with its columns checked. A loss that is missing or not finite is NaN or infinite."""
+    frame = _read_parquet(path) if format_suffix(path) in (".parquet", ".pq") else _read_delimited(path, encoding)
+    frame = frame.rename(columns=_column_name)
+    if not set(REQUIRED) <= set(frame.columns):
+        raise _missing_columns(path, frame.columns)
+    for name in set(frame.columns[frame.columns.duplicated()]) & set(REQUIRED):
+        raise InputError(f"{path} has two columns called {name}. Remove one.")
+    frame = frame.loc[:, ~frame.columns.duplicated()]
+    # A spreadsheet's totals, units and footnotes belong to no run.
+    is_blank = frame[["cell", "run", "seed"]].apply(_texts).isin(_NO_VALUE)
+    frame = frame[~(_texts(frame["cell"]).str.fullmatch(r"(?i)(grand )?totals?:?") | is_blank.all(axis=1))].copy()
+
+    if "format_version" in frame:
+        for version in _numbers(path, frame["format_version"]).dropna().unique():
+            check_format_version(path, int(version), FORMAT_VERSION)
+    frame = frame.assign(**{name: math.nan for name in _OPTIONAL_NUMBERS if name not in frame})
+    for name in dict.fromkeys(("seed", *_COUNTS, *_FRACTIONS, *_OPTIONAL_NUMBERS)):
+        frame[name] = _numbers(path, frame[name])
+    rules = {
+        **{name: (_texts(frame[name]) != "", "given") for name in ("cell", "run")},
+        "seed": (frame["seed"] % 1 == 0, "a whole number"),
+        **{name: ((frame[name] >= 1) & (frame[name] % 1 == 0), "a whole number from 1") for name in _COUNTS},
+        "dropout": (frame["dropout"].between(0, 1, inclusive="left"), "at least 0 and below 1"),
+        "val_loss": (frame["val_loss"] != -math.inf, "a loss"),
+        "difficulty": (frame["difficulty"].abs() != math.inf, "finite"),
+        "ramp": (frame["ramp"].fillna(0).between(-1, 1), "from -1 to 1"),
+        "varies_other_knobs": (frame["varies_other_knobs"].fillna(0).isin([0, 1]), "True or False"),
+    }
+    for name, (is_valid, rule) in rules.items():
+        if not is_valid.all():
+            place = (~is_valid).idxmax()
+            raise InputError(f"{path}, {place}: {name} must be {rule}, not '{frame[name][~is_valid].iloc[0]}'.")
+    # A spreadsheet may save run 12 as 12.0 in some rows only.
+    frame["run"] = _texts(frame["run"]).str.replace(r"^(\d+)[.,]0$", r"\1", regex=True)
+    return frame.astype({"cell": str, "run": str} | dict.fromkeys(("seed", *_COUNTS), "int64"))

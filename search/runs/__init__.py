@@ -1,0 +1,1 @@
+"""The memoised function from a cell, a schedule and a seed to losses. It knows nothing of Optuna."""

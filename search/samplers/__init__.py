@@ -1,0 +1,1 @@
+"""Samplers, each a pure function of the trials so far."""

@@ -1,0 +1,130 @@
+"""The default sampler of a joint search and of its control: the guided belief, over every knob at once."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+from optuna import Study
+from optuna.distributions import BaseDistribution
+from optuna.trial import FrozenTrial
+from scipy.linalg import block_diag
+from scipy.optimize import least_squares
+
+from dropout_decay.schedules.schedule import Stage
+from dropout_decay.schedules.space import Space, is_log_scaled, on_search_scale, searchable_knobs
+from dropout_decay.search.samplers.base import History, RangesSampler
+from dropout_decay.search.samplers.belief import Floats, Prior
+
+# A knob's `curvature` is per squared change of its value on the scale that it is searched on, or for a knob by stage,
+# of the square root of its share of the highest value in reach. docs/sampler.md says how they were chosen.
+# Weight decay stands in for dropout, and a higher learning rate makes the same decay act faster.
+_DECAY_WITH_RATES, _DECAY_WITH_LR = 0.35, 0.35
+_DECAY_SPREAD = 2.0  # over the rates': no formula says where its optimum lies
+_LEVEL_SPREAD = 1.7  # over that of a search of rates alone: the formula knows nothing of the other knobs
+_SHARE_OF_RANGE = 0.3  # the standard deviation of another knob's optimum
+
+
+class JointPrior(Prior):
+    roughness = 2.5
+
+    def __init__(self, space: Space, stages: Sequence[Stage], start: Mapping[str, float]) -> None:
+        super().__init__(space.schedule("start", start, stages).dropout)
+        self._space, self._stages, table = space, stages, searchable_knobs()
+        self._highest = {name: of.scale * of.chosen.reach(stages).high or 1.0 for name, of in space.by_stage.items()}
+        knobs, by_stage, n_stages = space.searched, self.curvature, len(stages)
+        widths = [on_search_scale(name, high) - on_search_scale(name, low) for name, (low, high) in knobs.items()]
+        spreads = [_DECAY_SPREAD * self.optimum_spread for _ in self._highest]
+        self.optimum_spread[:, 0] *= _LEVEL_SPREAD
+        self.optimum_spread = block_diag(self.optimum_spread, *spreads, *np.multiply(_SHARE_OF_RANGE, widths))
+        staged = np.kron(np.diag([1, *(table[name].curvature for name in self._highest)]), by_stage)
+        self.curvature = block_diag(staged, np.diag([table[name].curvature for name in knobs]))
+        if "weight_decay" in self._highest:
+            first, depth = n_stages * (1 + list(self._highest).index("weight_decay")), table["weight_decay"].curvature
+            rates, decays = slice(n_stages), slice(first, first + n_stages)
+            self.curvature[rates, decays] = self.curvature[decays, rates] = _DECAY_WITH_RATES * depth**0.5 * by_stage
+            if "lr" in knobs:
+                lr = len(staged) + list(knobs).index("lr")
+                across_stages = _DECAY_WITH_LR * (depth * table["lr"].curvature) ** 0.5 * by_stage.sum(0)
+                self.curvature[lr, decays] = self.curvature[decays, lr] = across_stages
+        self.start = self.points([start])[0]
+
+    def points(self, trials: Iterable[Mapping[str, float]]) -> Floats:
+        """[trials, coordinates]"""
+        rows, knobs = [], self._space.searched
+        for values in trials:
+            schedule = self._space.schedule("candidate", values, self._stages)
+            staged = [math.sqrt(of / top) for name, top in self._highest.items() for of in getattr(schedule, name)]
+            rows.append([*schedule.dropout, *staged, *(on_search_scale(name, values[name]) for name in knobs)])
+        return np.reshape(rows, (-1, len(self.curvature)))
+
+
+_N_OPTIMA = 256
+_BOLDNESS = 0.7  # the share of the way from the likeliest optimum to a drawn one
+_LEAST_NOVELTY = 0.002  # nats at a depth of one: a smaller step from a known trial would show only noise
+_MOST_TRIES = 8
+_MOST_DESCENTS = 8
+_NUDGE = 1e-3  # of a range, to find a slope: rates are rounded, so the usual tiny step finds none
+
+
+class JointSampler(RangesSampler):
+    """Searches a space from `start_rates` outwards. A proposal depends on the seed and the study's trials alone.
+
+    A `place` is a trial's parameters, each as a share of its range on the scale that it is searched on.
+    """
+
+    def __init__(self, space: Space, stages: Sequence[Stage], start_rates: Sequence[float], *, seed: int) -> None:
+        super().__init__(space.ranges(stages), seed)
+        self._start = space.nearest(start_rates, stages)
+        self._prior = JointPrior(space, stages, self._start)
+        ends = np.array([[on_search_scale(name, end) for end in bounds] for name, bounds in self._ranges.items()])
+        self._lows, self._widths = ends[:, 0], ends[:, 1] - ends[:, 0]
+
+    def _place(self, values: Mapping[str, float]) -> Floats:
+        heights = [on_search_scale(name, values[name]) for name in self._ranges] - self._lows
+        return np.asarray(heights / np.where(self._widths, self._widths, 1)).clip(0, 1)
+
+    def _values(self, place: Floats) -> dict[str, float]:
+        scaled = (self._lows + place * self._widths).tolist()
+        return {
+            name: bounds.clip(math.exp(value) if is_log_scaled(name) else value)
+            for (name, bounds), value in zip(self._ranges.items(), scaled, strict=True)
+        }
+
+    def _points(self, places: Floats) -> Floats:
+        return self._prior.points(map(self._values, places))
+
+    def _nearest(self, optimum: Floats, origin: Floats) -> Floats:
+        """The place in range that is lowest in the quadratic with this optimum."""
+
+        def misfit(place: Floats) -> Floats:
+            return np.asarray((self._points(place[None])[0] - optimum) @ self._prior.root)
+
+        def slopes(place: Floats) -> Floats:
+            nudges = np.where(place < 0.5, _NUDGE, -_NUDGE)
+            here, *nudged = self._points(np.vstack([place, place + np.diag(nudges)])) @ self._prior.root
+            return np.asarray((nudged - here).T / nudges)
+
+        return np.asarray(least_squares(misfit, origin, slopes, bounds=(0, 1), max_nfev=_MOST_DESCENTS).x)
+
+    def _novelty(self, place: Floats, history: History) -> float:
+        """The quadratic's rise over the distance to the nearest trial."""
+        return float((((history.points - self._points(place[None])) @ self._prior.root) ** 2).sum(1).min())
+
+    def sample_relative(
+        self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
+    ) -> dict[str, float]:
+        if not (trials := self._asked_trials(study)):
+            return self._start
+        history = History(trials, self._prior.points(other.params for other in trials), self._prior)
+        (leader,) = history.leaders(1, self._ranges)
+        rng = np.random.default_rng(self._seed)
+        drawn = rng.permutation(history.finished_belief.draw_optima(_N_OPTIMA, rng))
+        likeliest = drawn.mean(0)
+        # Expected improvement would spend a short study in the corners, where a wide quadratic is least known.
+        optima = [likeliest, *(likeliest + _BOLDNESS * (drawn[:_MOST_TRIES] - likeliest))]
+        places = []
+        for optimum in optima[history.has_batch_mates :]:
+            places.append(self._nearest(optimum, self._place(leader)))
+            if self._novelty(places[-1], history) > _LEAST_NOVELTY:
+                break
+        return self._values(max(places, key=lambda place: self._novelty(place, history)))

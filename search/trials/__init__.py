@@ -1,0 +1,1 @@
+"""The search loop, and the only writer of Optuna's storage."""

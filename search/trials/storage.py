@@ -1,0 +1,104 @@
+"""The Optuna storage of a job: `study.db` in its folder, or a database server.
+
+It is a copy of the ledger's trials, for the dashboard and for users' own code, and is brought up to date whenever a
+search opens it.
+"""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+import optuna
+from alembic.util import CommandError
+from optuna.storages import RDBStorage
+from optuna.trial import FrozenTrial, TrialState, create_trial
+
+from dropout_decay.base.errors import InputError
+from dropout_decay.schedules.schedule import Stage
+from dropout_decay.search.database import Database
+from dropout_decay.search.trials.notes import describe_study, describe_trial, draw_leaders
+
+FILE_NAME = "study.db"
+
+
+@dataclass(frozen=True)
+class Storage:
+    trials: RDBStorage
+    database: Database
+    prefix: str
+    """Tells this job's studies from others' on a server."""
+
+
+@contextmanager
+def open_storage(folder: Path, server: Database | None = None, prefix: str = "") -> Iterator[Storage]:
+    database = server or Database.of_file(folder / FILE_NAME)
+    verbosity = optuna.logging.get_verbosity()
+    try:
+        trials = database.patiently(lambda: RDBStorage(database.url, database.engine_options), seconds=20)
+    except (RuntimeError, CommandError) as error:
+        raise InputError(f"{database} is in the format of another version of Optuna. {error}") from error
+    optuna.logging.set_verbosity(max(verbosity, optuna.logging.WARNING))
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+            yield Storage(trials, database, prefix)
+    finally:
+        trials.remove_session()
+        trials.engine.dispose()
+        optuna.logging.set_verbosity(verbosity)
+
+
+class StoredStudy:
+    """Each step is safe to repeat from any point, since the database may go away in the middle of it."""
+
+    def __init__(
+        self, storage: Storage, name: str, stages: Sequence[Stage], cells: Mapping[str, Any], settings: dict[str, Any]
+    ) -> None:
+        self._storage, self._patiently, self._stages = storage.trials, storage.database.patiently, stages
+
+        def open_study() -> tuple[optuna.Study, int, list[FrozenTrial]]:
+            study = optuna.create_study(
+                storage=self._storage, study_name=storage.prefix + name, direction="minimize", load_if_exists=True
+            )
+            if not study.metric_names:
+                study.set_user_attr("protocols", list(cells.values()))
+                study.set_metric_names(["final validation loss"])
+            describe_study(study, cells, settings)
+            return study, self._storage.get_study_id_from_name(study.study_name), study.get_trials(deepcopy=False)
+
+        self._study, self._id, self.trials_at_opening = self._patiently(open_study)
+        self._n_finished = len(list(takewhile(lambda trial: trial.state.is_finished(), self.trials_at_opening)))
+
+    def show(self, trials: Sequence[FrozenTrial]) -> None:
+        """`trials` are all of the search's so far."""
+        for trial in (new := trials[self._n_finished :]):
+            self._patiently(partial(self._copy, trial))
+            self._n_finished += trial.state.is_finished()
+        if new and new[-1].state.is_finished():
+            self._patiently(lambda: draw_leaders(self._study))
+
+    def name_winner(self, number: int) -> None:
+        self._patiently(lambda: self._study.set_user_attr("winner", number))
+
+    def _copy(self, trial: FrozenTrial) -> None:
+        storage = self._storage
+        try:
+            trial_id = storage.get_trial_id_from_study_id_trial_number(self._id, trial.number)
+        except KeyError:
+            kept = {name: getattr(trial, name) for name in ("params", "distributions", "user_attrs", "system_attrs")}
+            trial_id = storage.create_new_trial(self._id, create_trial(state=TrialState.RUNNING, **kept))
+        if not trial.state.is_finished() or (stored := storage.get_trial(trial_id)).state.is_finished():
+            return
+        for name in trial.params.keys() - stored.params.keys():  # version 1 could stop in the middle of asking
+            storage.set_trial_param(trial_id, name, trial.params[name], trial.distributions[name])
+        for name in trial.user_attrs.keys() - stored.user_attrs.keys():
+            storage.set_trial_user_attr(trial_id, name, trial.user_attrs[name])
+        for stage in trial.intermediate_values.keys() - stored.intermediate_values.keys():
+            storage.set_trial_intermediate_value(trial_id, stage, trial.intermediate_values[stage])
+        describe_trial(optuna.Trial(self._study, trial_id), trial, self._stages)
+        storage.set_trial_state_values(trial_id, trial.state, trial.values)

@@ -1,0 +1,1 @@
+"""Comparisons and novelty, without torch."""

@@ -1,0 +1,83 @@
+"""`calibrate`: search every cell, then fit, freeze and hold out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from dropout_decay.base.errors import InputError
+from dropout_decay.schedules.formula.frozen import load_formula
+from dropout_decay.search.fit.evidence import FEWEST_SCHEDULES
+from dropout_decay.search.fit.fitting import check_design
+from dropout_decay.search.runs.cell import Cell
+from dropout_decay.search.runs.rows import Comparison
+from dropout_decay.studies.commands.fit import FitReport, fit_and_freeze
+from dropout_decay.studies.commands.holdout import HeldOutCell, hold_out, planned_runs
+from dropout_decay.studies.commands.search import SearchedStudy, open_search_job, search_in
+from dropout_decay.studies.config.placement import Placement
+from dropout_decay.studies.config.study import Study
+from dropout_decay.studies.displayable import Displayable
+from dropout_decay.studies.job.folder import prepare_cells
+
+
+@dataclass(frozen=True)
+class CalibrationReport(Displayable):
+    formula: Path
+    comparisons: list[Comparison]
+    cells: list[HeldOutCell]
+    fit: FitReport
+    studies: list[SearchedStudy]
+    stages_trained: int
+    stages_reused: int
+    notes: list[str]
+    output_dir: Path
+
+
+def check_calibration(study: Study, own_cells: Sequence[Cell] | None = None) -> None:
+    """Refuse, before any training, a study whose results could not be fitted."""
+    search = study.search
+    if not (own_cells or study.cells):
+        raise InputError(
+            f"{study.name} has no [[cells]] to calibrate on. Add cells that vary model size and steps per stage, "
+            "or train its schedules with `run`."
+        )
+    stages = [cell.stages for cell in own_cells] if own_cells else [of.stages for _, of in study.search_cells()]
+    check_design(stages)
+    # A budget of time is only sure to cover the first batch.
+    if (n_trials := search.most_trials or search.batch) < FEWEST_SCHEDULES:
+        raise InputError(f"A fit needs at least {FEWEST_SCHEDULES} trials in each cell, not {n_trials}.")
+    if search.family == "static" and max(map(len, stages)) > 1:
+        raise InputError("Static rates cannot say which stage wants more dropout. Use `search`, or another family.")
+    if search.space.is_joint:
+        raise InputError("A formula holds dropout rates and a fixed ramp, but no other knob. Use `search` for those.")
+
+
+def run_calibration(
+    study: Study, placement: Placement, own_cells: Sequence[Cell] | None = None, own_holdout: Sequence[Cell] = ()
+) -> CalibrationReport:
+    check_calibration(study, own_cells)
+    if own_cells:
+        cells, held_out = own_cells, own_holdout
+    else:
+        searched = study.search_cells()
+        prepared = prepare_cells([*searched, *study.holdout_cells(optional=True)], placement)
+        cells, held_out = prepared[: len(searched)], prepared[len(searched) :]
+    with open_search_job("calibrate", study, cells, placement, held_out) as job:
+        for cell in held_out:
+            job.runner.expect(cell, planned_runs(study.holdout))
+        studies = search_in(job, study, cells).studies
+        names = [job.runner.register(cell) for cell in cells]
+        fit = fit_and_freeze([job.folder], job.folder / "formula.json", only=names, forms=study.fit.forms)
+        holdout = hold_out(job, load_formula(fit.formula), held_out, study.holdout)
+    cure = "holdout_cells" if own_cells else "--holdout-corpus"
+    nothing = f"Nothing was held out, so there is no evidence yet that this formula helps. Use {cure}."
+    return CalibrationReport(
+        formula=fit.formula,
+        comparisons=holdout.comparisons,
+        cells=holdout.cells,
+        fit=fit,
+        studies=studies,
+        stages_trained=holdout.stages_trained,
+        stages_reused=holdout.stages_reused,
+        notes=holdout.notes if held_out else [nothing],
+        output_dir=job.folder,
+    )

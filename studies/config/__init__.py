@@ -1,0 +1,1 @@
+"""What was asked for: the study, its flags, and where it runs."""

@@ -1,0 +1,105 @@
+"""Laying a command's flags, or a function's keyword arguments, over a study."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from dropout_decay.base.errors import InputError, suggestion
+from dropout_decay.data.readers.iterables import is_documents
+from dropout_decay.model.protocol import Protocol
+from dropout_decay.studies.config.placement import Placement
+from dropout_decay.studies.config.study import Study, load_study, with_documents_saved
+
+Command = Literal["run", "search", "calibrate", "holdout"]
+StudySource = Study | str | Path
+
+_COMMON: dict[str, tuple[str, ...]] = {
+    **{name: (name,) for name in ("corpus", "use_cached_data", "encoding", "text_column", "keep_order", "tokenizer")},
+    **{name: ("protocol", name) for name in Protocol.model_fields if name != "model"},
+}
+_SEARCH = _COMMON | {name: ("search", name) for name in ("trials", "minutes", "batch", "seed", "sampler", "start")}
+# Where each setting goes in the study.
+_PLACES: dict[Command, dict[str, tuple[str, ...]]] = {
+    "run": _COMMON
+    | {name: ("run", name) for name in ("models", "seeds", "dropout_rates", "anchor_decays", "schedules", "formulas")},
+    "holdout": _COMMON
+    | {name: ("holdout", "protocol", name) for name in Protocol.model_fields if name != "model"}
+    | {name: ("holdout", name) for name in ("models", "seeds", "dropout_rates", "selection_seeds")}
+    | {"corpus": ("holdout", "corpora")},
+    "search": _SEARCH,
+    "calibrate": _SEARCH | {"holdout_corpus": ("holdout", "corpora")},
+}
+
+
+class Resolved(NamedTuple):
+    study: Study
+    placement: Placement
+
+
+def resolve(command: Command, study: StudySource | None, **settings: Any) -> Resolved:
+    """The study with each setting that is not None put in its place."""
+    base = study if isinstance(study, Study) else Study(name=command) if study is None else load_study(study)
+    given = {name: value for name, value in settings.items() if value is not None}
+    placement = Placement(**{name: given.pop(name) for name in Placement.model_fields if name in given})
+    content = base.model_dump(mode="json")
+    has_corpus = is_documents(given.get("corpus")) or bool(given.get("corpus"))
+    if has_corpus and given.get("use_cached_data"):
+        raise InputError("Give --corpus or --use-cached-data, not both.")
+    if has_corpus or given.get("use_cached_data"):
+        # The flag replaces every corpus that the command would have read.
+        content |= {"corpus": [], "use_cached_data": False}
+        if command == "holdout":
+            content["holdout"]["corpora"] = []
+        content["cells"] = _without_corpora(content["cells"])
+    if "tokenizer" in given:
+        # The flag replaces every vocabulary that the study states.
+        for table in (content["protocol"], content["holdout"]["protocol"], *content["cells"]):
+            table.pop("vocab_size", None)
+        if command == "holdout" and "vocab_size" in given:
+            content["protocol"]["vocab_size"] = given["vocab_size"]
+    if "minutes" in given and "trials" not in given:
+        content["search"]["trials"] = None
+    for name, value in given.items():
+        if name not in _PLACES[command]:
+            raise InputError(
+                f"Unknown setting {name!r}. {suggestion(name, [*_PLACES[command], *Placement.model_fields])}"
+            )
+        if command in ("search", "calibrate") and base.cells and all(name in of for of in content["cells"]):
+            raise InputError(
+                f"Every cell of this study sets its own {name}, so yours would change no search. "
+                "Save the study with --print-toml, and change its cells."
+            )
+        *tables, key = _PLACES[command][name]
+        table = content
+        for inner in tables:
+            table = table[inner]
+        table[key] = value
+    return Resolved(Study(**with_documents_saved(content, placement.cache_dir)), placement)
+
+
+def _without_corpora(cells: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    stripped = [{key: value for key, value in cell.items() if key != "corpus"} for cell in cells]
+    return [cell for index, cell in enumerate(stripped) if cell not in stripped[:index]]
+
+
+_FOR_THE_GPT = {
+    *Protocol.model_fields,
+    *Placement.model_fields.keys() - {"output_dir"},
+    *("models", "corpus", "holdout_corpus", "use_cached_data", "encoding", "text_column", "keep_order", "tokenizer"),
+}
+
+
+def check_own_cells(groups: Sequence[Any], study: Study, settings: Mapping[str, object]) -> None:
+    from dropout_decay.search.runs.own_cell import OwnCell
+
+    if not groups[0]:
+        raise InputError("Give at least one cell.")
+    for cells in groups:
+        if not (isinstance(cells, Sequence) and all(isinstance(cell, OwnCell) for cell in cells)):
+            raise InputError(f"Cells are a list of OwnCell, not {cells!r:.200}.")
+        if len({cell.key for cell in cells}) < len(cells):
+            raise InputError("Two of the cells are the same. Remove one.")
+    for name in sorted(_FOR_THE_GPT & {name for name, value in settings.items() if value is not None}):
+        raise InputError(f"{name} is a setting of the built-in GPT. With your own cells, your function decides it.")
+    if study.search.pruner != "none":
+        raise InputError("A pruner cannot stop your function between stages. Leave it out.")
