@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 from dropout_decay.base.errors import InputError
 from dropout_decay.schedules.formula.frozen import load_formula
 from dropout_decay.studies.commands.schedule import ScheduleReport, rates_for
-from dropout_decay.studies.config.overrides import Command, Resolved, StudySource, check_own_cells, resolve
+from dropout_decay.studies.config.overrides import Command, Resolved, StudySource, resolve
+from dropout_decay.studies.config.placement import check_own_cells
 
 if TYPE_CHECKING:
-    from dropout_decay.search.cluster.worker import WorkerReport
     from dropout_decay.search.runs.own_cell import OwnCell
     from dropout_decay.studies.commands.cache import CacheReport
     from dropout_decay.studies.commands.calibrate import CalibrationReport
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from dropout_decay.studies.commands.run import RunReport
     from dropout_decay.studies.commands.search import SearchReport
     from dropout_decay.studies.commands.status import Status
+    from dropout_decay.studies.commands.worker import WorkerReport
     from dropout_decay.studies.dry_run import Estimate
     from dropout_decay.studies.frames import Results
 
@@ -42,7 +43,9 @@ def _resolve(
 ) -> Resolved:
     resolved = resolve(command, study, **settings)
     if any(cells is not None for cells in own_cells):
-        check_own_cells([cells or () for cells in own_cells], resolved.study, settings)
+        check_own_cells([cells or () for cells in own_cells], settings)
+        if resolved.study.search.pruner != "none":
+            raise InputError("A pruner cannot stop your function between stages. Leave it out.")
     return resolved
 
 
@@ -130,21 +133,11 @@ def prepare(study: StudySource | None = None, *, allow_short_corpus: bool = Fals
     return prepare_corpus(*resolve("run", study, **settings), allow_short_corpus)
 
 
-def worker(
-    output_dir: str | Path | None = None,
-    *,
-    storage: str | None = None,
-    job: str | None = None,
-    corpus: Sequence[str | Path | Sequence[str | Path]] | str | Path = (),
-    **settings: Any,
-) -> WorkerReport:
-    """Train a job's runs until it ends. Each of `corpus` is this machine's copy of one of the job's corpora."""
+def worker(output_dir: str | Path | None = None, **settings: Any) -> WorkerReport:
+    """Train a job's runs until it ends."""
     from dropout_decay.studies.commands.worker import join
 
-    if "://" in str(output_dir):
-        output_dir, storage = None, str(output_dir)
-    corpora = [[str(source) for source in _listed(sources)] for sources in _listed(corpus)]
-    return join(Path(output_dir).expanduser() if output_dir else None, storage, job, corpora, **settings)
+    return join(output_dir, **settings)
 
 
 def cache(*, cache_dir: str | Path | None = None, trim: float | None = None) -> CacheReport:

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from pathlib import Path
 
     from dropout_decay.schedules.formula.frozen import FitSummary, Interval
-    from dropout_decay.search.cluster.worker import WorkerReport
     from dropout_decay.search.runs.rows import Comparison
     from dropout_decay.studies.commands.cache import CacheReport
     from dropout_decay.studies.commands.calibrate import CalibrationReport
@@ -30,6 +29,7 @@ if TYPE_CHECKING:
     from dropout_decay.studies.commands.schedule import ScheduleReport
     from dropout_decay.studies.commands.search import SearchedStudy, SearchReport
     from dropout_decay.studies.commands.status import Status
+    from dropout_decay.studies.commands.worker import WorkerReport
     from dropout_decay.studies.dry_run import Estimate
 
 

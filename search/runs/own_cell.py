@@ -12,6 +12,7 @@ from pydantic import Field, model_validator
 from dropout_decay.base.code_fingerprint import code_fingerprint, leaving_fingerprint_alone
 from dropout_decay.base.errors import InputError
 from dropout_decay.base.files import content_hash
+from dropout_decay.base.progress import Progress
 from dropout_decay.base.record import Record
 from dropout_decay.data.overlap import TextSample, sample_text
 from dropout_decay.data.readers.iterables import texts_of
@@ -22,6 +23,7 @@ from dropout_decay.schedules.schedule import Schedule, Stage
 from dropout_decay.search.runs.activity import WorkerStatus, process_name
 from dropout_decay.search.runs.cell import Cell, record_corpus
 from dropout_decay.search.runs.executor import Executor, Finished, Task
+from dropout_decay.search.runs.stage_cache import StageCache
 
 Train = Callable[[Schedule, int], Any]
 
@@ -151,6 +153,10 @@ def _as_losses(returned: Any, n_stages: int) -> Losses:
 
 
 class OwnExecutor(Executor):
+    def __init__(self, cache: StageCache, progress: Progress) -> None:
+        super().__init__(progress)
+        self.cache = cache
+
     def workers(self) -> list[WorkerStatus]:
         return [WorkerStatus(process_name(), "your function", 1)]
 

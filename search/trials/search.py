@@ -5,7 +5,7 @@ One that was interrupted is asked for again, and is the same, since a sampler's 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import chain, takewhile
 from statistics import fmean
@@ -16,7 +16,7 @@ from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from dropout_decay.base.errors import InputError
 from dropout_decay.model.protocol import unused_seeds
-from dropout_decay.model.run import mean_losses
+from dropout_decay.model.run import Losses, mean_losses
 from dropout_decay.schedules.schedule import Schedule
 from dropout_decay.search.runs.cell import Cell
 from dropout_decay.search.runs.rows import Role, SearchRow, TrialRow, search_name
@@ -172,14 +172,32 @@ class Search:
                 if stop < n_stages and not trial.should_prune():
                     going_on.append(trial)
                     continue
-                training = [fmean(by_seed) for by_seed in zip(*(of.train for of in runs[: len(seeds)]), strict=True)]
-                if any(map(math.isfinite, training)):
-                    trial.set_user_attr("train_loss", [round(of, 4) if math.isfinite(of) else None for of in training])
+                self._note_losses(trial, runs)
                 # A diverged run is infinite, not NaN: a failed trial would be proposed again.
                 self._study.tell(trial, *((loss,) if stop == n_stages else (None, TrialState.PRUNED)))
             self.expect((len(batch) - len(going_on)) * (stop / n_stages - 1))
             if not (batch := going_on):
                 return
+
+    def _note_losses(self, trial: optuna.Trial, runs: Sequence[Losses]) -> None:
+        """For the dashboard. A trial's losses are means over its cells, so a shared search lists each cell's too."""
+
+        def means(by_run: Iterable[Sequence[float]]) -> list[float | None]:
+            return [round(of, 4) if math.isfinite(of) else None for of in map(fmean, zip(*by_run, strict=True))]
+
+        if any(training := means(of.train for of in runs)):
+            trial.set_user_attr("train_loss", training)
+        if len(self.cells) > 1:
+            size = len(self.settings.seeds)
+            by_cell = {
+                self.runner.register(cell): {
+                    "dropout": self.schedule(trial, cell).dropout,
+                    "val_loss": means(of.val for of in runs[first : first + size]),
+                    "train_loss": means(of.train for of in runs[first : first + size]),
+                }
+                for cell, first in zip(self.cells, range(0, len(runs), size), strict=True)
+            }
+            trial.set_user_attr("cells", by_cell)
 
     def _row_of(self, trial: FrozenTrial) -> TrialRow:
         requests = self._requests([trial], self.settings.seeds, "search") if trial.state == TrialState.COMPLETE else []

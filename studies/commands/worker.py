@@ -2,7 +2,7 @@
 
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from dropout_decay.search.runs.ledger import Ledger
 _SECONDS_FOR_A_JOB_TO_BEGIN = 60
 # Enough for a server to restart, and short enough that a wrong password is soon reported.
 _SECONDS_TO_CONNECT = 20
+__all__ = ["WorkerReport", "join"]
 
 
 def _seconds_of_waiting(place: object) -> Iterator[None]:
@@ -62,9 +63,18 @@ def _await_job(queue: Queue, wanted: str | None) -> str | None:
     raise InputError(f"{queue.database} has no {f'job {wanted}' if wanted else 'running job'}. {hint}")
 
 
+def _listed(given: Any) -> list[Any]:
+    return [given] if isinstance(given, str | Path) else list(given)
+
+
 def join(
-    folder: Path | None, storage: str | None, job: str | None, corpora: Sequence[Sequence[str]], **settings: Any
+    place: str | Path | None, storage: str | None = None, job: str | None = None, corpus: Any = (), **settings: Any
 ) -> WorkerReport:
+    """Each of `corpus` is this machine's copy of one of the job's corpora."""
+    if "://" in str(place):
+        place, storage = None, str(place)
+    folder = Path(place).expanduser() if place else None
+    corpora = [[str(source) for source in _listed(sources)] for sources in _listed(corpus)]
     if folder:
         database, job = _job_of_folder(folder, storage)
     elif storage:

@@ -1,6 +1,5 @@
 """Laying a command's flags, or a function's keyword arguments, over a study."""
 
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -80,26 +79,3 @@ def resolve(command: Command, study: StudySource | None, **settings: Any) -> Res
 def _without_corpora(cells: list[dict[str, Any]]) -> list[dict[str, Any]]:
     stripped = [{key: value for key, value in cell.items() if key != "corpus"} for cell in cells]
     return [cell for index, cell in enumerate(stripped) if cell not in stripped[:index]]
-
-
-_FOR_THE_GPT = {
-    *Protocol.model_fields,
-    *Placement.model_fields.keys() - {"output_dir"},
-    *("models", "corpus", "holdout_corpus", "use_cached_data", "encoding", "text_column", "keep_order", "tokenizer"),
-}
-
-
-def check_own_cells(groups: Sequence[Any], study: Study, settings: Mapping[str, object]) -> None:
-    from dropout_decay.search.runs.own_cell import OwnCell
-
-    if not groups[0]:
-        raise InputError("Give at least one cell.")
-    for cells in groups:
-        if not (isinstance(cells, Sequence) and all(isinstance(cell, OwnCell) for cell in cells)):
-            raise InputError(f"Cells are a list of OwnCell, not {cells!r:.200}.")
-        if len({cell.key for cell in cells}) < len(cells):
-            raise InputError("Two of the cells are the same. Remove one.")
-    for name in sorted(_FOR_THE_GPT & {name for name, value in settings.items() if value is not None}):
-        raise InputError(f"{name} is a setting of the built-in GPT. With your own cells, your function decides it.")
-    if study.search.pruner != "none":
-        raise InputError("A pruner cannot stop your function between stages. Leave it out.")

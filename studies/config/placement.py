@@ -1,13 +1,16 @@
 """Where a job runs and keeps its files."""
 
 import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from dropout_decay.base.errors import InputError
 from dropout_decay.base.files import content_hash
 from dropout_decay.base.record import Record, Whole
+from dropout_decay.model.protocol import Protocol
 
 MOST_WORKERS = 1000
 
@@ -77,3 +80,24 @@ class Placement(Record):
             return self.output_dir.expanduser()
         label = re.sub(r"[^\w-]+", "-", name)
         return Path("outputs") / f"{label}-{content_hash([identity, self.device, self.precision])[:6]}"
+
+
+_FOR_THE_GPT = {
+    *Protocol.model_fields,
+    *Placement.model_fields.keys() - {"output_dir", "cache_dir", "cache_gib"},
+    *("models", "corpus", "holdout_corpus", "use_cached_data", "encoding", "text_column", "keep_order", "tokenizer"),
+}
+
+
+def check_own_cells(groups: Sequence[Any], settings: Mapping[str, object]) -> None:
+    from dropout_decay.search.runs.own_cell import OwnCell
+
+    if not groups[0]:
+        raise InputError("Give at least one cell.")
+    for cells in groups:
+        if not (isinstance(cells, Sequence) and all(isinstance(cell, OwnCell) for cell in cells)):
+            raise InputError(f"Cells are a list of OwnCell, not {cells!r:.200}.")
+        if len({cell.key for cell in cells}) < len(cells):
+            raise InputError("Two of the cells are the same. Remove one.")
+    for name in sorted(_FOR_THE_GPT & {name for name, value in settings.items() if value is not None}):
+        raise InputError(f"{name} is a setting of the built-in GPT. With your own cells, your function decides it.")

@@ -121,7 +121,7 @@ def open_executor(
 ) -> Iterator[Executor]:
     gpt_cells = [cell for cell in cells if isinstance(cell, GptCell)]
     if not gpt_cells:
-        yield OwnExecutor(progress)
+        yield OwnExecutor(StageCache(placement.cache_dir, placement.cache_gib), progress)
         return
     if not placement.has_workers:
         cache = StageCache(placement.cache_dir, placement.cache_gib)
