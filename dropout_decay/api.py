@@ -79,22 +79,32 @@ def fit(
     *,
     encoding: str = "utf-8-sig",
     forms: Sequence[Sequence[str]] | None = None,
+    columns: Any = (),
+    sizes: Any = (),
 ) -> FitReport:
     """Regress a formula on output folders or results tables, and freeze it at `out`."""
-    from dropout_decay.studies.commands.fit import fit_and_freeze
+    from dropout_decay.search.fit.sweeps import TableLayout
+    from dropout_decay.studies.commands.fit import run_fit
 
     paths = [Path(source).expanduser() for source in _listed(sources)]
-    return fit_and_freeze(paths, Path(out).expanduser(), encoding, forms=forms)
+    return run_fit(paths, Path(out).expanduser(), TableLayout(encoding=encoding, columns=columns, sizes=sizes), forms)
 
 
 def holdout(
-    formula: str | Path, study: StudySource | None = None, *, cells: Sequence[OwnCell] | None = None, **settings: Any
+    formula: Any, study: StudySource | None = None, *, cells: Sequence[OwnCell] | None = None, **settings: Any
 ) -> HoldoutReport:
-    """Compare a frozen formula with its controls, on each corpus and model, or in cells of your own."""
-    frozen, resolved = load_formula(formula), _resolve("holdout", study, settings, cells)
+    """Compare a candidate, or a list of them, with tuned controls: on each corpus and model, or in cells of your own.
+
+    A candidate is a formula, a search's output folder, the name of one of the study's schedules, a `Schedule` or a
+    list of rates.
+    """
+    resolved = _resolve("holdout", study, settings, cells)
+    from dropout_decay.studies.claims.candidates import load_candidates
+
+    candidates = load_candidates(formula, resolved.study)
     from dropout_decay.studies.commands.holdout import run_holdout
 
-    return run_holdout(formula, frozen, *resolved, cells)
+    return run_holdout(candidates, *resolved, cells)
 
 
 def run(study: StudySource | None = None, **settings: Any) -> RunReport:
@@ -109,16 +119,17 @@ def dry_run(
     command: Command,
     study: StudySource | None = None,
     *,
-    formula: str | Path | None = None,
+    formula: Any = None,
     **settings: Any,
 ) -> Estimate:
     """The runs that a command would train, with their time and memory as measured on a few steps."""
     if (command == "holdout") != (formula is not None):
         raise InputError("A holdout takes a formula, and the other commands do not.")
-    frozen, resolved = load_formula(formula) if formula else None, resolve(command, study, **settings)
+    resolved = resolve(command, study, **settings)
+    from dropout_decay.studies.claims.candidates import load_candidates
     from dropout_decay.studies.dry_run import estimate
 
-    return estimate(command, *resolved, frozen)
+    return estimate(command, *resolved, [] if formula is None else load_candidates(formula, resolved.study))
 
 
 def schedule(formula: str | Path, study: StudySource | None = None, **settings: Any) -> ScheduleReport:

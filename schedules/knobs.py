@@ -48,6 +48,8 @@ class Knob:
     curve: Callable[[Any, Schedule, Step], Any] | None = None
     """From the stage's value to a step's, if they differ."""
     in_formula: bool = False
+    factor: float = 2.0
+    """The step, as a multiple, by which a control's search moves it."""
     curvature: float = 0.1
     """The sampler's first guess at how sharply the loss rises about its best value, where dropout has 1."""
 
@@ -97,9 +99,9 @@ KNOBS = {
         # The climb inside each stage: at 1 the rate goes from 0 to twice its mean, and at -1 the other way.
         Knob("ramp", 0.0, -1, 1, modifies="dropout", in_formula=True, curvature=0.01),
         Knob("sites", (1.0,) * len(SITES), 0, parts=SITES, modifies="dropout", curvature=0.005),
-        Knob("lr", None, 0, is_log_scaled=True, curve=_warmed_and_cooled, curvature=0.05),
+        Knob("lr", None, 0, is_log_scaled=True, curve=_warmed_and_cooled, factor=1.5, curvature=0.05),
         # The shares of the run over which the learning rate rises from 0 and falls to 0.
-        Knob("warmup", 0.0, 0, 1, modifies="lr", curvature=0.3),
+        Knob("warmup", 0.0, 0, 1, modifies="lr", factor=3, curvature=0.3),
         Knob("cooldown", 0.0, 0, 1, modifies="lr", curvature=0.2),
         Knob("weight_decay", None, 0, by_stage=True, curvature=1.2),
     )

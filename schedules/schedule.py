@@ -1,7 +1,7 @@
 """A schedule, and the facts about a stage from which one can be computed."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import filterfalse
 from statistics import fmean
 from typing import Any
@@ -25,6 +25,20 @@ class Stage:
     n_stages: int
     difficulty: float | None = None
     """Of the corpus, where there is one at hand."""
+
+
+def sizes_of(stages: Sequence[Stage]) -> list[Stage]:
+    """The stages, whatever their corpus."""
+    return [replace(stage, difficulty=None) for stage in stages]
+
+
+def describe_knobs(definition: Mapping[str, Any]) -> str:
+    """All but the rates. A knob that is the same in every stage is given once."""
+    listed = {
+        name: of if isinstance(of, list | tuple) else [of] for name, of in definition.items() if name != "dropout"
+    }
+    shown = {name: of if len(set(of)) > 1 else of[:1] for name, of in listed.items()}
+    return ", ".join(f"{name} {' '.join(f'{value:.3g}' for value in of)}" for name, of in shown.items())
 
 
 @dataclass(frozen=True, init=False)
@@ -94,8 +108,8 @@ class Schedule:
 
     @property
     def varies_other_knobs(self) -> bool:
-        """Whether it sets more than a formula can."""
-        return not all(KNOBS[key].in_formula for key, _ in self.others)
+        """Whether it sets more than its rates and their ramp."""
+        return any(key != "ramp" for key, _ in self.others)
 
     @property
     def is_static(self) -> bool:

@@ -11,7 +11,7 @@ from dropout_decay.model.protocol import Count, Positive, Seed, Seeds
 from dropout_decay.schedules.families import OWN_FAMILIES
 from dropout_decay.schedules.formula.frozen import load_formula
 from dropout_decay.schedules.formula.terms import Formula
-from dropout_decay.schedules.schedule import Stage
+from dropout_decay.schedules.schedule import Schedule, Stage
 from dropout_decay.schedules.space import FamilyChoice, KnobSettings, Space
 
 Sampler = Literal["guided", "tpe", "gp", "cmaes", "qmc", "grid", "random"]
@@ -68,6 +68,9 @@ class SearchSettings(FamilyChoice):
     @property
     def n_confirming_runs(self) -> int:
         return min(self.leaders, self.most_trials or self.leaders) * self.leader_seeds
+
+    def first_schedule(self, stages: Sequence[Stage]) -> Schedule:
+        return self.space.schedule("trial_0", self.space.nearest(self.start_rates(stages), stages), stages)
 
     def start_rates(self, stages: Sequence[Stage]) -> list[float]:
         return self._start_formula.rates(stages) if self._start_formula else self.chosen.default_start(stages)

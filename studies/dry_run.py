@@ -1,18 +1,18 @@
 """`--dry-run`: what a job would train, and a measured estimate of its time and memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from dropout_decay.base.errors import InputError
 from dropout_decay.model.devices.engine import choose_engine
 from dropout_decay.model.devices.timing import measure_cost
 from dropout_decay.model.protocol import Protocol
-from dropout_decay.schedules.formula.frozen import FrozenFormula
 from dropout_decay.schedules.schedule import Schedule
 from dropout_decay.search.runs.cell import cell_name
 from dropout_decay.studies.budget import StageBudget, stage_budgets
+from dropout_decay.studies.claims.candidates import Candidate
 from dropout_decay.studies.commands import holdout, search
 from dropout_decay.studies.commands.calibrate import check_calibration
 from dropout_decay.studies.commands.run import schedules_for
@@ -63,32 +63,35 @@ def _experiment_work(study: Study, placement: Placement) -> Iterator[Work]:
 
 
 def _search_work(study: Study) -> Iterator[Work]:
-    settings, space = study.search, study.search.space
+    settings = study.search
     n_at_once = min(settings.batch, settings.most_trials or settings.batch) * len(settings.seeds)
     for corpus, protocol in study.search_cells():
-        stages = protocol.stages
         known = []
         with suppress(InputError):  # the start may need the corpus, which a dry run does not read
-            known = [space.schedule("trial_0", space.nearest(settings.start_rates(stages), stages), stages)]
+            known = [settings.first_schedule(protocol.stages)]
         yield Work("search", corpus.name, protocol, search.planned_runs(study), n_at_once, known)
 
 
-def _holdout_work(study: Study, frozen: FrozenFormula | None) -> Iterator[Work]:
-    n_runs = holdout.planned_runs(study.holdout)
-    for corpus, protocol in study.holdout_cells(optional=frozen is None):
+def _holdout_work(study: Study, candidates: Sequence[Candidate]) -> Iterator[Work]:
+    for corpus, protocol in study.holdout_cells(optional=not candidates):
+        # A dry run reads no corpus, and the number of runs does not depend on its difficulty.
+        stages = [replace(stage, difficulty=2.5) for stage in protocol.stages]
+        tested = [of.schedule(stages) for of in candidates] or [study.search.first_schedule(stages)]
         known = [Schedule.static(rate, protocol.n_stages) for rate in study.holdout.dropout_rates]
-        if frozen and not frozen.formula.needs_corpus:
-            known.append(frozen.formula.schedule(protocol.stages, "formula"))
-        yield Work("holdout", corpus.name, protocol, n_runs, n_runs // 2, known)
+        known += (
+            at for at, of in zip(tested, candidates, strict=False) if not (of.frozen and of.frozen.formula.needs_corpus)
+        )
+        n_runs = holdout.planned_runs(study.holdout, tested)
+        yield Work("holdout", corpus.name, protocol, n_runs, n_runs // 4, known)
 
 
-def estimate(command: Command, study: Study, placement: Placement, frozen: FrozenFormula | None) -> Estimate:
+def estimate(command: Command, study: Study, placement: Placement, candidates: Sequence[Candidate]) -> Estimate:
     if command == "calibrate":
         check_calibration(study)
     work = [
         *(_experiment_work(study, placement) if command == "run" else ()),
         *(_search_work(study) if command in ("search", "calibrate") else ()),
-        *(_holdout_work(study, frozen) if command in ("holdout", "calibrate") else ()),
+        *(_holdout_work(study, candidates) if command in ("holdout", "calibrate") else ()),
     ]
     engine, costs, cells = choose_engine(placement.device, placement.precision), {}, []
     for role, corpus_name, protocol, n_runs, n_at_once, known in work:

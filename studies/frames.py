@@ -28,6 +28,8 @@ class Results:
     """The folder's frozen formula, or else the one that it held out."""
     comparisons: pd.DataFrame
     """A row for each claim's control."""
+    pooled: pd.DataFrame
+    """A row for each control of each candidate that was tested in several cells."""
     trials: pd.DataFrame
     """A row for each finished trial. `compute` is what its study had spent by then, in whole runs."""
     runs: pd.DataFrame
@@ -74,14 +76,18 @@ def _trial_rows(findings: Findings) -> list[dict[str, Any]]:
 def load_results(folder: str | Path) -> Results:
     path = Path(folder).expanduser()
     findings = read_findings(path)
-    source = findings.frozen or findings.held_out
-    comparisons = [{"cell": claim.cell.name, **asdict(of)} for claim in findings.claims for of in claim.comparisons]
+    formulas = [findings.frozen.formula if findings.frozen else None, *(of.formula for of in findings.tested)]
+    comparisons = [
+        asdict(of) | {"candidate": claim.candidate.label} for claim in findings.claims for of in claim.comparisons
+    ]
+    pooled = [asdict(of) | {"candidate": tested.label} for tested in findings.tested for of in tested.pooled]
     stages = [{"cell": cell.name, **asdict(of)} for cell in findings.cells for of in stage_budgets(cell.stages)]
     return Results(
         verdict=reach_verdict(findings).headline,
         notes=[*findings.unfinished, *findings.notes],
-        formula=source.formula if source else None,
-        comparisons=_frame(comparisons, ["cell", *(field.name for field in fields(Comparison))]),
+        formula=next(filter(None, formulas), None),
+        comparisons=_frame(comparisons, [field.name for field in fields(Comparison)]),
+        pooled=_frame(pooled, [field.name for field in fields(Comparison)]),
         trials=_frame(_trial_rows(findings), _TRIAL_COLUMNS),
         runs=_frame(result_rows(findings.ledger), [*_RUN_COLUMNS, *_STAGE_COLUMNS]),
         trace=_frame(trace_rows(findings.ledger), [*_RUN_COLUMNS, "step", "val_loss", "train_loss"]),

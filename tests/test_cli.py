@@ -108,7 +108,7 @@ def test_prepare_and_holdout_print_their_json_and_tables(cli, tiny, workspace):
     held_out = ["holdout", "published", *flags, "--stage-steps", 2, "--seeds", 7, "--output-dir", "out"]
     comparison = strict_json(cli(*held_out, "--json"))["comparisons"][0]
     assert (comparison["control"], comparison["seeds"], comparison["low"]) == ("best_static", 1, None)
-    assert "no evidence of a gain" in cli(*held_out)
+    assert "too few seeds: about" in cli(*held_out)
     assert "third/1x2x32/200/2" in cli("status", "out")
 
 

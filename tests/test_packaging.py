@@ -38,7 +38,15 @@ ORDER = [
         "search.fit",
         "search.cluster",
     ),
-    *("studies.budget", "studies.displayable", "studies.config", "studies.claims", "studies.report", "studies.job"),
+    *(
+        "studies.budget",
+        "studies.displayable",
+        "studies.claims.statistics",
+        "studies.config",
+        "studies.claims",
+        "studies.report",
+        "studies.job",
+    ),
     *("studies.commands", "studies", ""),
 ]
 BANNED = {

@@ -9,8 +9,9 @@ _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "triangle-down", "x")
 
 
 def line_style(index: int) -> dict[str, Any]:
-    """The `line` and `marker` of a plotly trace, for an index into `COLOURS`."""
+    """Once the colours run out, they come again with other dashes and symbols."""
+    colour, shape = COLOURS[index % len(COLOURS)], (index + index // len(COLOURS)) % len(_DASHES)
     return {
-        "line": {"color": COLOURS[index], "dash": _DASHES[index], "width": 1.6 if index else 2.4},
-        "marker": {"color": COLOURS[index], "symbol": _SYMBOLS[index], "size": 7},
+        "line": {"color": colour, "dash": _DASHES[shape], "width": 1.6 if index else 2.4},
+        "marker": {"color": colour, "symbol": _SYMBOLS[shape], "size": 7},
     }

@@ -129,11 +129,22 @@ def _build_parser() -> tuple[Parser, dict[str, Parser]]:
     fit.add_argument("--out", required=True, metavar="FILE", help="the formula's .json file")
     form_help = f"one candidate form, from: {', '.join(TERMS)}; repeat the flag for more"
     fit.add_argument("--terms", dest="forms", nargs="+", action="append", metavar="TERM", help=form_help)
+    columns_help = "a table's own heading for one of our columns, or a heading for each stage"
+    fit.add_argument("--columns", metavar="NAME=HEADING,...", help=columns_help, **_LIST)
+    sizes_help = (
+        "params, unique_tokens or sampled_tokens, by stage, where a table lacks them; a file's cell is its name"
+    )
+    fit.add_argument("--sizes", metavar="[CELL:]NAME=N,...", help=sizes_help, **_LIST)
     fit.add_argument("--encoding", help="of CSV tables (default: UTF-8)")
 
-    holdout = command("holdout", "test a frozen formula against its controls")
-    holdout.add_argument("formula", metavar="FORMULA", help=formula_help)
-    holdout.add_argument("--seeds", type=int, metavar="N", help="for the claim (default: five fresh ones)", **_LIST)
+    holdout = command("holdout", "test candidates against tuned controls, and the first against the others")
+    candidate_help = f"{formula_help}; a search's folder; a schedule of the study; or rates, as [NAME:]P,P,..."
+    holdout.add_argument("formula", nargs="+", metavar="CANDIDATE", help=candidate_help)
+    seeds_help = "for the claim (default: five fresh ones); auto adds seeds until the verdict is clear"
+    holdout.add_argument("--seeds", metavar="N", help=seeds_help, **_LIST)
+    holdout.add_argument("--max-seeds", type=int, metavar="N", help="the budget of --seeds auto (default: 16)")
+    holdout.add_argument("--least-gain", type=float, metavar="NATS", help="a smaller gain is no effect (default: 0.01)")
+    holdout.add_argument("--selection-seeds", type=int, metavar="N", help="seeds that tune the controls (default: 2)")
     holdout.add_argument("--dropout-rates", type=float, metavar="P", help="the static grid to start from", **_LIST)
     _add_training(holdout)
     _add_corpus(holdout, "each a corpus of its own")

@@ -11,6 +11,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING
 
 from dropout_decay.cli.formatting import interval, notes, number, rates, spread, table
+from dropout_decay.schedules.schedule import describe_knobs
 from dropout_decay.studies.budget import BUDGET_COLUMNS
 
 if TYPE_CHECKING:
@@ -79,16 +80,16 @@ def _closing(report: RunReport | HoldoutReport | SearchReport | CalibrationRepor
 
 def _gains(comparisons: Sequence[Comparison]) -> None:
     table(
-        ["control", "first rate", "gain", "95% interval", "bits/byte", "wins", "verdict"],
+        ["against", "first rate", "gain", "95% interval", "bits/byte", "wins", "verdict"],
         (
             [
                 of.control,
-                f"{of.control_dropout[0]:.3g}",
+                f"{of.control_dropout[0]:.3g}" if of.control_dropout else "",
                 number(of.gain, "+.4f"),
                 interval(of.low, of.high),
                 number(of.gain_bits_per_byte, "+.4f"),
                 f"{of.wins}/{of.seeds}",
-                of.verdict,
+                of.verdict + (f": about {of.seeds_needed} would settle it" if of.seeds_needed else ""),
             ]
             for of in comparisons
         ),
@@ -96,13 +97,23 @@ def _gains(comparisons: Sequence[Comparison]) -> None:
 
 
 def holdout(report: HoldoutReport | CalibrationReport) -> None:
-    for index, cell in enumerate(report.cells):
-        size = len(report.comparisons) // len(report.cells)
-        print(f"{cell.corpus}, {cell.model}: {cell.novelty.description}.")
-        ramp = f", with a ramp of {cell.ramp:g}," if cell.ramp else ""
-        print(f"The formula's rates {rates(cell.dropout)}{ramp} give {number(cell.loss)} nats", end="")
-        print(f" ({number(cell.bits_per_byte)} bits per byte). Against:")
-        _gains(report.comparisons[index * size : (index + 1) * size])
+    for cell in report.cells:
+        comparisons = [of for of in report.comparisons if (of.cell, of.candidate) == (cell.cell, cell.candidate)]
+        print(f"{cell.candidate} on {cell.cell}: {cell.novelty.description}.")
+        others = describe_knobs(cell.schedules[cell.candidate])
+        print(
+            f"Its rates {rates(cell.dropout)}{f', with {others},' if others else ''} give {number(cell.loss)}", end=""
+        )
+        print(f" nats ({number(cell.bits_per_byte)} bits per byte).")
+        _gains(comparisons)
+        if split := cell.split:
+            print(f"Over the best static rate under the protocol's optimizer, it gains {split.total:+.4f}: ", end="")
+            print(f"{split.from_optimizer:+.4f} from tuning and {split.from_scheduling:+.4f} from scheduling.")
+        attempt = f" This is attempt {number_} on this corpus." if (number_ := comparisons[0].attempt) > 1 else ""
+        print(f"Against the hardest control, {cell.hardest_control}: {cell.verdict}.{attempt}\n")
+    for candidate, pooled in groupby(report.pooled, lambda of: of.candidate):
+        print(f"{candidate}, pooled over the cells:")
+        _gains(list(pooled))
     notes(report.notes)
     _closing(report)
 
@@ -149,7 +160,7 @@ def calibration(report: CalibrationReport) -> None:
 
 
 def schedule(report: ScheduleReport) -> None:
-    print(f"dropout = {report.formula}\n")
+    print(report.formula.equations, end="\n\n")
     table(
         ["model", "params", *(f"{cap:,}" for cap in report.stream_token_caps)],
         ([of.model, f"{of.params:,}", *(f"{rate:.3f}" for rate in of.dropout)] for of in report.models),
@@ -230,7 +241,7 @@ def _intervals(summary: FitSummary) -> None:
 
 
 def fit(report: FitReport) -> None:
-    print(f"dropout = {report.fitted}")
+    print(report.fitted.equations)
     print(
         f"From {report.n_runs} runs in {report.n_cells} cells; {report.explained_variance:.0%} of variance explained."
     )

@@ -42,6 +42,8 @@ def _execute(command: Any, flags: dict[str, Any]) -> int:
     as_json = flags.pop("json", False)
     flags.pop("mode", None)
     if flags.pop("print_toml", False):
+        if as_json:
+            raise InputError("--print-toml prints TOML. Leave --json out.")
         flags.pop("formula", None)
         print(resolve(command, flags.pop("study", None), **flags).study.to_toml(), end="")
         return 0

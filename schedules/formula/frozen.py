@@ -103,7 +103,28 @@ class CellRecord(Record):
     protocol_fingerprint: str | None = None
 
 
-class FrozenFormula(Record):
+class Look(Record):
+    """A candidate was tested on these seeds of this corpus's claim half."""
+
+    candidate: str
+    corpus: str
+    identity: str | None
+    seeds: tuple[int, ...]
+    attempt: int
+
+
+class Provenance(Record):
+    """What a candidate has seen."""
+
+    cells: tuple[CellRecord, ...] = ()
+    corpora: tuple[CorpusRecord, ...] = ()
+    looks: tuple[Look, ...] = ()
+    """The claims that had been made before it was."""
+    notes: tuple[str, ...] = ()
+    """What must be said beside any verdict on it."""
+
+
+class FrozenFormula(Provenance):
     """The published formula, whose fit is not ours, has no cells or corpora."""
 
     formula: Formula
@@ -111,8 +132,6 @@ class FrozenFormula(Record):
     explained_variance: float | None = None
     summary: FitSummary | None = None
     versions: dict[str, str] = {}  # noqa: RUF012
-    cells: tuple[CellRecord, ...] = ()
-    corpora: tuple[CorpusRecord, ...] = ()
     own_terms: dict[str, tuple[float, ...]] = {}  # noqa: RUF012
     """What each of a user's terms gave in the cells' stages, since the file cannot hold its code."""
 
@@ -125,10 +144,14 @@ class FrozenFormula(Record):
         return self
 
     def save(self, path: Path) -> None:
-        content = {"format_version": FORMAT_VERSION, **self.model_dump(mode="json")}
+        content = {"format_version": FORMAT_VERSION, "formula": None, **self.model_dump(mode="json")}
         if not self.own_terms:
             del content["own_terms"]
         write_text(path, json.dumps({"content_hash": content_hash(content), **content}, indent=2) + "\n")
+
+    def notes_for(self, stages: Sequence[Stage], subject: str) -> list[str]:
+        """All that a user of the formula in these stages should be told."""
+        return self.extrapolation_notes(stages, subject)
 
     def extrapolation_notes(self, stages: Sequence[Stage], subject: str) -> list[str]:
         """A note if `stages` take any input outside the range that was fitted."""
@@ -165,7 +188,8 @@ def input_ranges(stages: Sequence[Stage]) -> dict[str, tuple[float, float]]:
 
 def formula_name(source: str | Path) -> str:
     """What a formula's schedule is called in tables."""
-    return Path(source).stem
+    path = Path(source).expanduser()
+    return path.resolve().name if source not in SHIPPED and path.is_dir() else path.stem
 
 
 def load_formula(source: str | Path) -> FrozenFormula:
@@ -186,7 +210,7 @@ def load_formula(source: str | Path) -> FrozenFormula:
             f"wrote, or a shipped name: {', '.join(SHIPPED)}."
         ) from error
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{path} is cut short, or is not a frozen formula. Run `fit` again.") from error
+        raise InputError(f"{path} is cut short, or is not a frozen formula. Run `fit` with another --out.") from error
     check_format_version(path, content.pop("format_version", None), FORMAT_VERSION)
     if not is_intact:
         raise InputError(

@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 from pydantic import Field, model_validator
 
 from dropout_decay.base.errors import NOT_REGISTERED, InputError, suggestion
+from dropout_decay.base.files import content_hash
 from dropout_decay.base.record import Record
 from dropout_decay.schedules.schedule import Schedule, Stage
 
@@ -97,6 +98,10 @@ class Formula(Record):
         return self
 
     @property
+    def key(self) -> str:
+        return content_hash(self.model_dump(exclude_defaults=True))
+
+    @property
     def needs_corpus(self) -> bool:
         return "difficulty" in self.coefficients
 
@@ -109,6 +114,10 @@ class Formula(Record):
 
     def schedule(self, stages: Sequence[Stage], name: str) -> Schedule:
         return Schedule(name, tuple(self.rates(stages)), ramp=self.ramp)
+
+    @property
+    def equations(self) -> str:
+        return f"dropout = {self}"
 
     def __str__(self) -> str:
         parts = [f"{factor:.3f} * {TERMS[name].text}".removesuffix(" * ") for name, factor in self.coefficients.items()]

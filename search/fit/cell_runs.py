@@ -1,7 +1,8 @@
 """One cell's finished runs, as the fit sees them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from dropout_decay.schedules.schedule import Stage
 
 Floats = NDArray[np.float64]
+FEWEST_SCHEDULES = 4
 # Nats. Runs closer together than this differ largely by noise, and must not outweigh the rest.
 _NEAR_THE_BEST = 0.02
 
@@ -20,7 +22,17 @@ class CellRuns:
     rates: Floats  # [runs, stages]
     seeds: NDArray[np.int64]
     final_losses: Floats
-    corpus: str = ""
+    corpus: str
+    labels: NDArray[np.str_]
+    """For messages."""
+
+    def only(self, is_kept: NDArray[np.bool_]) -> Self:
+        arrays = {name: getattr(self, name)[is_kept] for name in ("rates", "seeds", "final_losses", "labels")}
+        return replace(self, **arrays)
+
+    @property
+    def is_enough(self) -> bool:
+        return min(len(np.unique(self.rates, axis=0)), self.n_contrasts + 1) >= FEWEST_SCHEDULES
 
     @property
     def difficulty(self) -> float | None:

@@ -2,26 +2,28 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, compress
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from dropout_decay.base.errors import InputError
-from dropout_decay.schedules.formula.frozen import CellRecord, CorpusRecord, pack_hashes, unpack_hashes
+from dropout_decay.schedules.formula.frozen import CellRecord, CorpusRecord, Look, pack_hashes, unpack_hashes
 from dropout_decay.schedules.schedule import Stage
-from dropout_decay.search.fit.cell_runs import CellRuns
+from dropout_decay.search.fit.cell_runs import FEWEST_SCHEDULES, CellRuns
+from dropout_decay.search.fit.sweeps import TableLayout
 from dropout_decay.search.fit.tables import read_results
 from dropout_decay.search.runs.ledger import Ledger
 from dropout_decay.search.runs.results import result_rows
-from dropout_decay.search.runs.rows import CorpusRow
+from dropout_decay.search.runs.rows import CorpusRow, LookRow, SearchRow
 
-FEWEST_SCHEDULES = 4
 _STAGE_COLUMNS = ["params", "unique_tokens", "sampled_tokens"]
 _SEARCH_ROLES = ("search", "confirm")
 # Fitting on a holdout's runs would spend it, and a control belongs to a joint search.
 _UNUSED_ROLES = ("selection", "claim", "control")
+_TOO_FEW = f"{{}}: left out, with fewer than {FEWEST_SCHEDULES} different schedules on one seed."
 _RUN_COLUMNS = ["source", "cell", "run", "seed"]
 
 
@@ -32,6 +34,24 @@ class Evidence:
     corpora: list[CorpusRecord] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     ramp: float = 0.0
+    cell_names: set[str] = field(default_factory=set)
+    """With those that were left out."""
+    looks: list[Look] = field(default_factory=list)
+    search_notes: list[str] = field(default_factory=list)
+
+    def discount(self, outliers: Sequence[NDArray[np.bool_]]) -> None:
+        """Leave those runs out, and say so."""
+        cells, records = [], []
+        for cell, record, is_outlier in zip(self.cells, self.records, outliers, strict=True):
+            runs = [f"{label} ({loss:.3f})" for label, loss in zip(cell.labels, cell.final_losses, strict=True)]
+            if named := list(compress(runs, is_outlier)):
+                self.notes.append(f"{cell.name}: discounted {', '.join(named)}, too far from what the rest predict.")
+            if (rest := cell.only(~is_outlier)).is_enough:
+                cells.append(rest)
+                records.append(record.replace(n_runs=len(rest.seeds)))
+            else:
+                self.notes.append(_TOO_FEW.format(cell.name))
+        self.cells, self.records = cells, records
 
 
 def _label(rows: pd.DataFrame, column: str) -> str | None:
@@ -74,6 +94,11 @@ def _cell_runs(name: str, corpus: str, rows: pd.DataFrame, notes: list[str]) -> 
             f"Cell {name} must have stages 1, 2, ..., each with one value of {', '.join(_STAGE_COLUMNS)}, but "
             f"has {stages['stage'].tolist()}. Give each protocol its own cell name, and keep every stage's row."
         )
+    if not (stages["sampled_tokens"].diff().dropna() > 0).all():
+        raise InputError(
+            f"Cell {name} has sampled_tokens of {stages['sampled_tokens'].tolist()}, which must rise from stage to "
+            "stage: each counts all the tokens since the run began. Add up those of the stages so far."
+        )
     losses = rows[["source", "run", "seed", "stage", "dropout", "val_loss"]].drop_duplicates()
     if len(repeated := losses[losses.duplicated(["source", "run", "seed", "stage"])]):
         run, seed, stage = repeated.iloc[0][["run", "seed", "stage"]]
@@ -84,15 +109,25 @@ def _cell_runs(name: str, corpus: str, rows: pd.DataFrame, notes: list[str]) -> 
     if not is_finished.all():
         notes.append(f"{name}: left out {np.sum(~is_finished)} of {len(table)} runs as diverged or unfinished.")
     # Sorted, so that the order of rows cannot change the fit; a run that stands twice counts once.
-    table = np.unique(table[is_finished], axis=0)
+    table, places = np.unique(table[is_finished], axis=0, return_index=True)
+    names = rows.reindex(columns=["run", "schedule"]).dropna().set_index("run")["schedule"].to_dict()
+    labels = np.array([f"{names.get(run, f'run {run}')} on seed {seed}" for _, run, seed in wide.index])
     difficulty = _difficulty(name, rows)
     stage_facts = tuple(
         Stage(params, unique_tokens, sampled_tokens, number, len(stages), difficulty)
         for number, params, unique_tokens, sampled_tokens in stages.to_numpy().tolist()
     )
-    cell = CellRuns(name, stage_facts, table[:, 1:-1], table[:, 0].astype(np.int64), table[:, -1], corpus)
-    if min(len(np.unique(cell.rates, axis=0)), cell.n_contrasts + 1) < FEWEST_SCHEDULES:
-        notes.append(f"{name}: left out, with fewer than {FEWEST_SCHEDULES} different schedules on one seed.")
+    cell = CellRuns(
+        name,
+        stage_facts,
+        table[:, 1:-1],
+        table[:, 0].astype(np.int64),
+        table[:, -1],
+        corpus,
+        labels[is_finished][places],
+    )
+    if not cell.is_enough:
+        notes.append(_TOO_FEW.format(name))
         return None
     return cell
 
@@ -112,7 +147,7 @@ def _one_for_each_text(corpora: Sequence[CorpusRecord]) -> list[CorpusRecord]:
     return merged
 
 
-def gather(sources: Sequence[Path], encoding: str = "utf-8-sig", only: Collection[str] | None = None) -> Evidence:
+def gather(sources: Sequence[Path], layout: TableLayout | None = None, only: Collection[str] | None = None) -> Evidence:
     """`only` keeps the search trials of those cells."""
     evidence, frames = Evidence(), []
     known_corpora: dict[str | None, CorpusRecord] = {}
@@ -121,8 +156,10 @@ def gather(sources: Sequence[Path], encoding: str = "utf-8-sig", only: Collectio
             ledger = Ledger(source)
             frame = pd.DataFrame(result_rows(ledger))
             known_corpora |= {row.fingerprint: row.record for row in ledger.all(CorpusRow)}
+            evidence.looks += (row.look for row in ledger.all(LookRow))
+            evidence.search_notes += (note for of in ledger.all(SearchRow) if not of.is_control for note in of.notes)
         else:
-            frame = read_results(source, encoding)
+            frame = read_results(source, layout, evidence.notes)
         if "role" in frame:
             frame = frame[~frame["role"].isin(_UNUSED_ROLES)]
         if only is not None and not frame.empty:
@@ -132,6 +169,7 @@ def gather(sources: Sequence[Path], encoding: str = "utf-8-sig", only: Collectio
         frames.append(frame.assign(source=index))
 
     table, evidence.ramp = _comparable(pd.concat(frames, ignore_index=True), evidence.notes)
+    evidence.cell_names = set(table["cell"])
     # Losses compare across sources only where fingerprints show the same tokens and protocol.
     prints = table.reindex(columns=["corpus_fingerprint", "protocol_fingerprint"]).astype("string").fillna("")
     scope = (prints["corpus_fingerprint"] + prints["protocol_fingerprint"]).where(

@@ -1,6 +1,7 @@
 """From results to a frozen formula, after checking that they can tell its coefficients apart."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -9,10 +10,12 @@ from dropout_decay.base.versions import versions
 from dropout_decay.schedules.formula.frozen import FitSummary, FrozenFormula, input_ranges, own_term_values
 from dropout_decay.schedules.formula.terms import Form, term_values
 from dropout_decay.schedules.schedule import Stage
-from dropout_decay.search.fit.cell_runs import CellRuns
+from dropout_decay.search.fit.cell_runs import FEWEST_SCHEDULES, CellRuns
 from dropout_decay.search.fit.corrections import SurfaceFit
-from dropout_decay.search.fit.evidence import FEWEST_SCHEDULES, Evidence
+from dropout_decay.search.fit.evidence import Evidence
+from dropout_decay.search.fit.outliers import Surface, find_outliers
 from dropout_decay.search.fit.regression import BUILT_IN_FORMS, choose_form
+from dropout_decay.search.fit.surfaces import QuadraticModel
 from dropout_decay.search.fit.uncertainty import Bootstrap
 
 SMALLEST_SPREAD = 1.1
@@ -85,11 +88,18 @@ def _identifiable(forms: Sequence[Form] | None, cells: Sequence[CellRuns]) -> tu
     return [form for form, reason in obstacles.items() if not reason], notes
 
 
+def _first_surfaces(cells: Sequence[CellRuns]) -> list[Surface]:
+    parameters, depths = (model := QuadraticModel(cells)).fit()
+    pairs = zip(depths, model.quadratics(parameters), strict=True)
+    return [partial(lambda depth, quadratic, runs: depth * quadratic(runs.rates), *pair) for pair in pairs]
+
+
 def fit_formula(evidence: Evidence, forms: Sequence[Form] | None = None) -> tuple[FrozenFormula, list[str]]:
     """The best of `forms`, or of the built-in ones, and notes on what was left out."""
-    cells = evidence.cells
     try:
-        _check_runs(cells)
+        _check_runs(evidence.cells)
+        evidence.discount(find_outliers(evidence.cells, _first_surfaces))
+        _check_runs(cells := evidence.cells)
     except InputError as error:
         raise InputError("\n".join([str(error), *evidence.notes])) from None
     candidates, notes = _identifiable(forms, cells)
@@ -116,6 +126,8 @@ def fit_formula(evidence: Evidence, forms: Sequence[Form] | None = None) -> tupl
         versions=versions(),
         cells=tuple(evidence.records),
         corpora=tuple(evidence.corpora),
+        looks=tuple(dict.fromkeys(evidence.looks)),
+        notes=tuple(evidence.search_notes),
         own_terms=own_term_values(regression.form, evidence.records),
     )
     return frozen, [*evidence.notes, *notes]

@@ -3,8 +3,9 @@
 import math
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import get_args
 
 import pandas as pd
 import pyarrow as pa
@@ -14,7 +15,9 @@ from dropout_decay.base.errors import InputError
 from dropout_decay.base.files import check_format_version
 from dropout_decay.data.readers.delimited import HeaderNotFoundError, open_delimited
 from dropout_decay.data.readers.streams import damaged, format_suffix, open_bytes
+from dropout_decay.search.fit.sweeps import KNOB_COLUMNS, TableLayout, as_results, column_name
 from dropout_decay.search.runs.results import FORMAT_VERSION
+from dropout_decay.search.runs.rows import Role
 
 REQUIRED = ("cell", "run", "seed", "stage", "params", "unique_tokens", "sampled_tokens", "dropout", "val_loss")
 _COUNTS = ("stage", "params", "unique_tokens", "sampled_tokens")
@@ -25,17 +28,12 @@ _NO_VALUE = {"", "nan", "na", "n/a", "#n/a", "null", "none", "-"}
 _GROUPED = re.compile(r"\d{1,3}([,.' ])\d{3}(?:\1\d{3})*")
 
 
-def _column_name(heading: str) -> str:
-    return re.sub(r"[\s_-]+", "_", heading.strip().lower())
-
-
-def _has_required_columns(headings: Iterable[str]) -> bool:
-    return set(REQUIRED) <= set(map(_column_name, headings))
-
-
 def _missing_columns(path: Path, headings: Iterable[str]) -> InputError:
-    missing = [name for name in REQUIRED if name not in map(_column_name, headings)]
-    return InputError(f"{path} has no column {', '.join(missing)}. A results table has: {', '.join(REQUIRED)}.")
+    missing = [name for name in REQUIRED if name not in map(column_name, headings)]
+    return InputError(
+        f"{path} has no column {', '.join(missing)}. A results table has: {', '.join(REQUIRED)}. "
+        "If they go by other names, give those with --columns, such as val_loss=eval/loss."
+    )
 
 
 def _number(text: str, *, is_whole: bool) -> float:
@@ -50,9 +48,12 @@ def _number(text: str, *, is_whole: bool) -> float:
     return float(text.removesuffix("%").replace(",", ".")) / (100 if text.endswith("%") else 1)
 
 
-def _read_delimited(path: Path, encoding: str) -> pd.DataFrame:
+def _read_delimited(path: Path, layout: TableLayout) -> pd.DataFrame:
+    def is_header(headings: Sequence[str]) -> bool:
+        return len(headings) > 1 and layout.loss_column(headings) is not None
+
     try:
-        with open_bytes(path) as stream, open_delimited(path, stream, _has_required_columns, encoding) as table:
+        with open_bytes(path) as stream, open_delimited(path, stream, is_header, layout.encoding) as table:
             rows = {f"line {line}": [" ".join(cell.split()) for cell in cells] for line, cells in table.rows}
             return pd.DataFrame(list(rows.values()), index=list(rows), columns=table.header, dtype=object)
     except HeaderNotFoundError as error:
@@ -85,15 +86,18 @@ def _numbers(path: Path, column: "pd.Series[str]") -> "pd.Series[float]":
     return texts.map(parsed).astype(float)
 
 
-def read_results(path: Path, encoding: str = "utf-8-sig") -> pd.DataFrame:
+def read_results(path: Path, layout: TableLayout | None = None, notes: list[str] | None = None) -> pd.DataFrame:
     """The table with its columns checked. A loss that is missing or not finite is NaN or infinite."""
-    frame = _read_parquet(path) if format_suffix(path) in (".parquet", ".pq") else _read_delimited(path, encoding)
-    frame = frame.rename(columns=_column_name)
+    layout = layout or TableLayout()
+    frame = _read_parquet(path) if format_suffix(path) in (".parquet", ".pq") else _read_delimited(path, layout)
+    frame = frame.rename(columns=column_name)
+    if layout.loss_column(map(str, frame)) is None:
+        raise _missing_columns(path, frame.columns)
+    for name in set(frame.columns[frame.columns.duplicated()]) & {*REQUIRED, *KNOB_COLUMNS, "role"}:
+        raise InputError(f"{path} has two columns called {name}. Remove one.")
+    frame = as_results(path, frame.loc[:, ~frame.columns.duplicated()], layout, [] if notes is None else notes)
     if not set(REQUIRED) <= set(frame.columns):
         raise _missing_columns(path, frame.columns)
-    for name in set(frame.columns[frame.columns.duplicated()]) & set(REQUIRED):
-        raise InputError(f"{path} has two columns called {name}. Remove one.")
-    frame = frame.loc[:, ~frame.columns.duplicated()]
     # A spreadsheet's totals, units and footnotes belong to no run.
     is_blank = frame[["cell", "run", "seed"]].apply(_texts).isin(_NO_VALUE)
     frame = frame[~(_texts(frame["cell"]).str.fullmatch(r"(?i)(grand )?totals?:?") | is_blank.all(axis=1))].copy()
@@ -104,7 +108,9 @@ def read_results(path: Path, encoding: str = "utf-8-sig") -> pd.DataFrame:
     frame = frame.assign(**{name: math.nan for name in _OPTIONAL_NUMBERS if name not in frame})
     for name in dict.fromkeys(("seed", *_COUNTS, *_FRACTIONS, *_OPTIONAL_NUMBERS)):
         frame[name] = _numbers(path, frame[name])
+    frame["role"] = _texts(frame["role"]).str.strip().str.lower() if "role" in frame else ""
     rules = {
+        "role": (frame["role"].isin(["", *get_args(Role)]), f"one of {', '.join(get_args(Role))}"),
         **{name: (_texts(frame[name]) != "", "given") for name in ("cell", "run")},
         "seed": (frame["seed"] % 1 == 0, "a whole number"),
         **{name: ((frame[name] >= 1) & (frame[name] % 1 == 0), "a whole number from 1") for name in _COUNTS},
@@ -116,8 +122,8 @@ def read_results(path: Path, encoding: str = "utf-8-sig") -> pd.DataFrame:
     }
     for name, (is_valid, rule) in rules.items():
         if not is_valid.all():
-            place = (~is_valid).idxmax()
+            place = is_valid.index[~is_valid.to_numpy()][0]
             raise InputError(f"{path}, {place}: {name} must be {rule}, not '{frame[name][~is_valid].iloc[0]}'.")
     # A spreadsheet may save run 12 as 12.0 in some rows only.
     frame["run"] = _texts(frame["run"]).str.replace(r"^(\d+)[.,]0$", r"\1", regex=True)
-    return frame.astype({"cell": str, "run": str} | dict.fromkeys(("seed", *_COUNTS), "int64"))
+    return frame.astype({"cell": str, "run": str} | dict.fromkeys(("seed", *_COUNTS), "int64")).reset_index(drop=True)

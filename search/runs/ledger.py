@@ -22,10 +22,15 @@ from dropout_decay.base.files import atomic_path, check_format_version
 from dropout_decay.model.run import Losses, Run
 from dropout_decay.schedules.schedule import Schedule
 from dropout_decay.search.runs.migration import rows_of_version_1
-from dropout_decay.search.runs.rows import ClaimRow, Failure, FolderRow, LabelRow, Role, Row, RunRow
+from dropout_decay.search.runs.rows import CellRow, Failure, FolderRow, LabelRow, Role, Row, RunRow
 
 FILE_NAME = "runs.db"
 FORMAT_VERSION = 2
+# What a job writes beside it.
+JOB_FILES = (
+    *("results.parquet", "results.csv", "trace.parquet", "study.db", "queue.db", "report.html"),
+    *("formula.json", "holdout.json", "search.json", "activity.json"),
+)
 
 AnyRow = TypeVar("AnyRow", bound=Row)
 
@@ -156,11 +161,13 @@ class Ledger:
     def add_failure(self, subject: str, cause: str) -> None:
         self.add(Failure(datetime.now(UTC).isoformat(timespec="seconds"), subject, cause))
 
-    def add_claims(self, claims: Sequence[ClaimRow], notes: list[str]) -> None:
-        earlier = self.all(ClaimRow)
-        attempt = max((claim.attempt for claim in earlier), default=0)
-        attempt += [of.runs for of in earlier if of.attempt == attempt] != [claim.runs for claim in claims]
-        self.add(*(replace(claim, attempt=attempt, number=at, notes=notes) for at, claim in enumerate(claims)))
+    def seeds_chosen_on(self, corpora: Collection[str]) -> set[int]:
+        """Those of every finished run on these corpora that was not for a claim."""
+        cells = _TABLES[CellRow]
+        labels = _LABELS.join(_RUNS, _RUNS.c.id == _LABELS.c.run).join(cells, cells.c.key == _LABELS.c.cell)
+        query = sql.select(_RUNS.c.seed).select_from(labels).distinct()
+        with self._transaction() as database:
+            return set(database.scalars(query.where(_LABELS.c.role != "claim", cells.c.corpus.in_(corpora))))
 
     def counts(self) -> list[Count]:
         """Of the runs asked for so far, by cell and role."""

@@ -19,9 +19,10 @@ from typing import Any
 import sqlalchemy as sql
 
 from dropout_decay.base.errors import InputError
+from dropout_decay.base.files import content_hash
 from dropout_decay.model.protocol import Protocol
 from dropout_decay.model.run import Losses, Run, mean_losses
-from dropout_decay.schedules.formula.frozen import CorpusRecord
+from dropout_decay.schedules.formula.frozen import CorpusRecord, Look
 from dropout_decay.schedules.formula.terms import Formula
 from dropout_decay.schedules.schedule import Schedule, Stage
 from dropout_decay.search.runs.identity import run_id
@@ -34,6 +35,7 @@ from dropout_decay.search.runs.rows import (
     Failure,
     FolderRow,
     LabelRow,
+    LookRow,
     Novelty,
     RoundingRow,
     Row,
@@ -62,7 +64,9 @@ def rows_of_version_1(database: sql.Connection, folder: Path) -> Iterator[Row]:
     yield from (CorpusRow(key, CorpusRecord(**record)) for key, record in facts["corpus"].items())
     yield from (RoundingRow(key, limits=limits) for key, limits in facts["capacity"].items())
     yield from (RoundingRow(key, threads=threads) for key, threads in facts["threads"].items())
-    yield from (CommandRow(*item) for item in facts["command"].items())
+    studies = {path.name: path.read_text("utf-8", "replace") for path in folder.glob("*.resolved.toml")}
+    for command, versions in facts["command"].items():
+        yield CommandRow(command, versions, next((text for name, text in studies.items() if name in command), None))
     yield from (Failure(*failure) for failure in facts["failure"].values())
 
     finished = {}
@@ -78,10 +82,22 @@ def rows_of_version_1(database: sql.Connection, folder: Path) -> Iterator[Row]:
             labelled[cell, role][run.schedule][seed] = key, finished[key]
     searched = _summary(folder / "search.json")
     yield from _searches(cells, labelled, facts, searched.get("studies", []))
-    for number, comparison in enumerate(searched.get("comparisons", [])):
-        if claim := _claim(cells, labelled, "joint", [comparison], None):
-            yield replace(claim, attempt=1, number=number, notes=searched.get("notes", []))
-    yield from _holdouts(cells, labelled, folder, list(facts["holdout"].values()))
+    joint = (_claim(cells, labelled, "joint", [comparison], None) for comparison in searched.get("comparisons", []))
+    claims = [replace(claim, notes=searched.get("notes", [])) for claim in joint if claim]
+    claims += _holdouts(cells, labelled, folder, list(facts["holdout"].values()))
+    yield from claims
+    yield from _looks(cells, labelled, claims)
+
+
+def _looks(cells: list[CellRow], labelled: Labelled, claims: list[ClaimRow]) -> Iterator[LookRow]:
+    """Also those whose summaries a later holdout wrote over."""
+    keys = {next(iter(claim.runs.values()))[0]: claim.candidate_key for claim in claims}
+    for cell in cells:
+        for schedule, runs in labelled[cell.key, "claim"].items():
+            if schedule.name in ("formula", "joint"):
+                key = next((keys[of] for of, _ in runs.values() if of in keys), content_hash(schedule.definition()))
+                at: dict[str, Any] = {"corpus": cell.corpus, "identity": cell.corpus_identity}
+                yield LookRow.of(Look(candidate=key, seeds=tuple(runs), attempt=1, **at))
 
 
 def _cell(key: str, cell: dict[str, Any]) -> CellRow:
@@ -130,12 +146,13 @@ def _claim(
 ) -> ClaimRow | None:
     # Strict JSON has null for a loss that is infinite, and for a statistic that is undefined.
     nulls: dict[str, Any] = {key: math.inf if key.endswith("loss") else math.nan for key in stored[0]}
-    comparisons = [Comparison(**nulls | {key: at for key, at in of.items() if at is not None}) for of in stored]
+    known = (nulls | {key: at for key, at in of.items() if at is not None} for of in stored)
+    comparisons = [Comparison(**of, candidate=candidate, cell="") for of in known]
     means = {candidate: comparisons[0].loss} | {of.control: of.control_loss for of in comparisons}
     count = stored[0]["seeds"]
     for cell in cells:
         found = {
-            schedule.name: [runs[seed][0] for seed in chosen]
+            schedule.name: {seed: runs[seed][0] for seed in chosen}
             for schedule, runs in labelled[cell.key, "claim"].items()
             # A joint search's seeds were not stored. If a second job changed them, they are the first or the last.
             for chosen in ([seeds] if seeds else [list(runs)[:count], list(runs)[-count:]])
@@ -143,7 +160,11 @@ def _claim(
             and math.isclose(fmean(runs[seed][1].claim for seed in chosen), means.get(schedule.name, math.nan))
         }
         if found.keys() == means.keys():
-            return ClaimRow(0, 0, cell.key, {name: found[name] for name in means}, comparisons)
+            ids, named = (
+                {name: [*found[name].values()] for name in means},
+                [replace(of, cell=cell.name) for of in comparisons],
+            )
+            return ClaimRow(content_hash(ids), cell.key, ids[candidate][0], [*found[candidate]], ids, named)
     return None
 
 
@@ -157,11 +178,14 @@ def _holdouts(cells: list[CellRow], labelled: Labelled, folder: Path, tried: lis
             continue
         grid = labelled[claim.cell, "selection"].values()
         selection = [runs[seed][0] for runs in grid for seed in summary["selection_seeds"] if seed in runs]
-        claim = replace(claim, attempt=2, number=number, novelty=Novelty(**held["novelty"]), selection_runs=selection)
+        to_bits = held["bits_per_byte"] and held["bits_per_byte"] / held["loss"]
+        claim = replace(
+            claim, novelty=Novelty(**held["novelty"]), selection_runs=selection, bits_per_byte_per_nat=to_bits
+        )
         stages = next(cell.stages for cell in cells if cell.key == claim.cell)
         for of in reversed(formulas):
             with suppress(InputError, TypeError):  # it is absent, or needs a term or a difficulty that is
-                schedule = Formula(**of["formula"]).schedule(stages, "formula")
+                schedule = (formula := Formula(**of["formula"])).schedule(stages, "formula")
                 if schedule.ramp == held["ramp"] and math.dist(schedule.dropout, held["dropout"]) < 1e-9:
-                    claim = replace(claim, formula=of["formula"], formula_name=of["name"])
+                    claim = replace(claim, formula=of["formula"], candidate_key=formula.key)
         yield replace(claim, notes=summary.get("notes", []))

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Self
 
+from dropout_decay.base.files import content_hash
 from dropout_decay.model.protocol import Protocol
 from dropout_decay.model.run import Losses, Run
-from dropout_decay.schedules.formula.frozen import CorpusRecord
+from dropout_decay.schedules.formula.frozen import CorpusRecord, Look
 from dropout_decay.schedules.schedule import Stage
 
 # What a run was for. A search's leaders are run again to "confirm" them, and a joint search has a static
-# "control". A holdout's "selection" runs choose the static rate. "claim" runs test what was chosen.
+# "control". A holdout's "selection" runs tune its controls. "claim" runs test what was chosen.
 Role = Literal["run", "search", "confirm", "control", "selection", "claim"]
 
 
@@ -92,6 +93,8 @@ class SearchRow(Row):
     winner: int | None = None
     """None until the leaders of all its trials have run again."""
     confirmed_loss: float | None = None
+    notes: list[str] = field(default_factory=list)
+    """On its winner."""
 
 
 @dataclass(frozen=True)
@@ -125,6 +128,14 @@ class Comparison:
     gain_bits_per_byte: float
     verdict: str
     is_holdout: bool
+    candidate: str
+    cell: str
+    attempt: int = 1
+    """Counts the sets of seeds on which this or a related candidate has been tested on this corpus."""
+    seeds_needed: int | None = None
+    """If there are too few: how many in all would settle it, if the gain and its spread stay as they are."""
+    is_head_to_head: bool = False
+    """Whether the control is another candidate."""
 
 
 @dataclass(frozen=True)
@@ -140,12 +151,12 @@ class Novelty:
 
 @dataclass(frozen=True)
 class ClaimRow(Row):
-    """A candidate against its controls in one cell. The claims that one command made share an `attempt`."""
+    """A candidate against its controls in one cell, on one set of seeds."""
 
-    N_KEYS = 2
-    attempt: int
-    number: int
+    id: str
     cell: str
+    candidate_key: str
+    seeds: list[int]
     runs: dict[str, list[str]]
     """By name and seed, the candidate's first."""
     comparisons: list[Comparison]
@@ -153,9 +164,20 @@ class ClaimRow(Row):
     """None for a joint search's winner, which is tested on the corpus that it searched."""
     selection_runs: list[str] = field(default_factory=list)
     formula: dict[str, Any] | None = None
-    formula_name: str | None = None
-    """None for one that was fitted in this folder."""
+    margin_per_sd: float | None = None
+    least_gain: float = 0.0
+    bits_per_byte_per_nat: float | None = None
     notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class LookRow(Row):
+    id: str
+    look: Look
+
+    @classmethod
+    def of(cls, look: Look) -> Self:
+        return cls(content_hash(look.model_dump(exclude={"attempt"}))[:32], look)
 
 
 @dataclass(frozen=True)
@@ -171,6 +193,11 @@ class RoundingRow(Row):
 class CommandRow(Row):
     command: str
     versions: dict[str, str]
+    study: str | None = None
+    """The text of the study file that it names."""
+    notes: list[str] = field(default_factory=list)
+    """Those that it printed."""
+    last_run: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ tell where or in what order they were trained.
 """
 
 from collections.abc import Generator, Iterable, Sequence
-from itertools import islice
+from dataclasses import replace
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -56,6 +57,20 @@ def side_by_side(programs: Iterable[Program[Result]]) -> Program[list[Result]]:
     return [results[place] for place in range(len(listed))]
 
 
+def _difference(cell: CellRow, namesake: CellRow) -> str:
+    def settings(of: CellRow) -> dict[str, Any]:
+        sizes = {name: [getattr(stage, name) for stage in of.stages] for name in ("unique_tokens", "sampled_tokens")}
+        return of.protocol.model_dump(mode="json") if of.protocol else sizes | {"params": of.stages[0].params}
+
+    theirs = settings(namesake)
+    differences = [
+        f"{name}={'-'.join(map(str, value)) if isinstance(value, list) else value}"
+        for name, value in settings(cell).items()
+        if value != theirs.get(name)
+    ]
+    return ",".join(differences) or ("other code" if cell.corpus_identity == namesake.corpus_identity else "other text")
+
+
 class Runner:
     def __init__(self, ledger: Ledger, executor: Executor, *, keeps_weights: bool = False) -> None:
         self.ledger, self.executor, self.progress = ledger, executor, executor.progress
@@ -73,7 +88,11 @@ class Runner:
     def register(self, cell: Cell) -> str:
         """Record what the cell is, and return its name in this folder."""
         if cell.key not in self._names:
-            row = cell.row(f"{cell.name}/{cell.key[:6]}" if cell.name in self._names.values() else cell.name)
+            row = cell.row(cell.name)
+            if namesakes := self.ledger.all(CellRow, name=[cell.name]):
+                name = f"{cell.name}/{_difference(row, namesakes[0])}"
+                numbered = (f"{name} ({number})" for number in count(2))
+                row = replace(row, name=next(of for of in chain([name], numbered) if of not in self._names.values()))
             self.ledger.add(CorpusRow(row.corpus_fingerprint, cell.corpus_record), row)
             self._names[cell.key] = row.name
         return self._names[cell.key]

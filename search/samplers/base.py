@@ -1,6 +1,7 @@
 """What the guided samplers have in common: their ranges in Optuna's terms, and the trials so far."""
 
 from collections.abc import Collection, Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from scipy.spatial.distance import cdist
 from dropout_decay.base.errors import InputError
 from dropout_decay.schedules.families.family import Range
 from dropout_decay.schedules.space import is_log_scaled
-from dropout_decay.search.samplers.belief import Belief, Floats, Prior, shared_stages
+from dropout_decay.search.samplers.belief import Belief, Floats, Prior, is_astray, shared_stages
 
 
 def distributions_of(ranges: Mapping[str, Range]) -> dict[str, BaseDistribution]:
@@ -61,6 +62,11 @@ class History:
         losses = np.array([trials[index].value for index in finished], dtype=float)
         # A pruned trial's value is an early loss, and those mislead: it is known only to have been tried.
         unfinished = among(TrialState.RUNNING, TrialState.PRUNED, TrialState.FAIL)
+        if (astray := is_astray(losses)).any() and prior.blames_the_knobs:
+            losses[astray] = np.inf
+        elif astray.any():
+            unfinished += compress(finished, astray)
+            finished, losses = list(compress(finished, ~astray)), losses[~astray]
         self.belief = Belief(prior, points[finished], losses, points[unfinished])
         self.finished_belief = Belief(prior, points[finished], losses, points[:0])
 

@@ -38,6 +38,7 @@ _LEVEL_SD = 1.0  # nats
 _MOST_TRIALS = 96
 _WORST_GAP = 0.5  # nats; a run that went further astray says no more about where the optimum is
 _DIVERGED_GAP = 0.05
+_LEAST_ASTRAY, _ASTRAY_MULTIPLE = 0.3, 8
 
 
 def positions(n_stages: int) -> Floats:
@@ -60,6 +61,8 @@ class Prior:
 
     roughness = 1.0
     """Scales the doubt about the quadratic's shape, and the noise."""
+    blames_the_knobs = False
+    """Whether a run that went astray speaks against its settings, as it does where the learning rate is one."""
 
     def __init__(self, start: Sequence[float]) -> None:
         self.start = np.array(start, dtype=float)
@@ -106,6 +109,15 @@ class Prior:
         return np.asarray(
             np.tensordot(scales, np.stack([of_optimum, of_shape, shared**_NOISE_POWER]), 1) + _LEVEL_SD**2
         )
+
+
+def is_astray(losses: Floats) -> NDArray[np.bool_]:
+    """Which finite losses lie so far above the rest that the run itself went wrong."""
+    finite = np.sort(losses[np.isfinite(losses)])
+    if len(finite) < 3:
+        return np.zeros(len(losses), dtype=bool)
+    usual_gap = np.median(finite[1:-1]) - finite[0]
+    return np.asarray(np.isfinite(losses) & (losses - finite[0] > max(_LEAST_ASTRAY, _ASTRAY_MULTIPLE * usual_gap)))
 
 
 def _gaps(losses: Floats) -> Floats:

@@ -25,7 +25,7 @@ _SHARE_OF_RANGE = 0.3  # the standard deviation of another knob's optimum
 
 
 class JointPrior(Prior):
-    roughness = 2.5
+    roughness, blames_the_knobs = 2.5, True
 
     def __init__(self, space: Space, stages: Sequence[Stage], start: Mapping[str, float]) -> None:
         super().__init__(space.schedule("start", start, stages).dropout)

@@ -57,7 +57,11 @@ class Search:
         # Off by default: the schedule with the best final loss is often the worst after the first stage.
         pruner = optuna.pruners.MedianPruner() if settings.pruner == "median" else optuna.pruners.NopPruner()
         self._study = optuna.create_study(direction="minimize", pruner=pruner)
+        self._storage = storage
         self._restore()
+
+    def static_control(self) -> "Search":
+        return Search(self.cells, self.settings, self.runner, self._storage, is_control=True)
 
     def _restore(self) -> None:
         rows = sorted(self.runner.ledger.all(TrialRow, search=[self.name]), key=lambda row: row.number)
@@ -79,6 +83,11 @@ class Search:
             self._planned |= {of.number: of.params for of in beyond if of.params.keys() == distributions.keys()}
             self._study.add_trials(adopted := list(takewhile(lambda trial: trial.state.is_finished(), beyond)))
             self.runner.ledger.add(*map(self._row_of, adopted), overwrite=True)
+        if not self.row.is_control and len(self.trials) > (self.settings.most_trials or math.inf):
+            raise InputError(
+                f"{self.name} already has {len(self.trials)} trials in this folder, and a smaller budget cannot take "
+                f"them back. Give --trials {len(self.trials)}, or another --output-dir, which reuses the finished runs."
+            )
         self._stored.show(self.trials)
         n_found = min(len(self.trials), self.settings.most_trials or 0) * len(self.settings.seeds)
         self.runner.progress.found_done(n_found * sum(cell.run_work for cell in self.cells))

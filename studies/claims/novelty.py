@@ -1,22 +1,15 @@
-"""Whether a corpus and a model are really new to a frozen formula."""
-
-from collections.abc import Sequence
-from dataclasses import replace
+"""Whether a corpus and a model are really new to a candidate."""
 
 from dropout_decay.data.overlap import shared_share
-from dropout_decay.schedules.formula.frozen import CorpusRecord, FrozenFormula, unpack_hashes
-from dropout_decay.schedules.schedule import Stage
+from dropout_decay.schedules.formula.frozen import CorpusRecord, Provenance, unpack_hashes
+from dropout_decay.schedules.schedule import sizes_of
 from dropout_decay.search.runs.cell import Cell
 from dropout_decay.search.runs.rows import Novelty
 
 _LINES_SHARED_BY_CHANCE, _LINES_OF_SHARED_DOCUMENTS = 0.01, 0.1
 _LEAST_CHECKED = 0.5  # of the text
 _NO_TEXT = "there is no text of this corpus to check against the calibration's"
-_NO_RECORD = "the formula has no record of its text to check this corpus against"
-
-
-def _sizes(stages: Sequence[Stage]) -> list[Stage]:
-    return [replace(stage, difficulty=None) for stage in stages]
+_NO_RECORD = "the candidate has no record of its text to check this corpus against"
 
 
 def _against(seen: CorpusRecord, cell: Cell) -> tuple[bool | None, str]:
@@ -44,19 +37,19 @@ def _against(seen: CorpusRecord, cell: Cell) -> tuple[bool | None, str]:
     return True, "the corpus is new"
 
 
-def _corpus_novelty(frozen: FrozenFormula, cell: Cell) -> tuple[bool | None, str]:
+def _corpus_novelty(frozen: Provenance, cell: Cell) -> tuple[bool | None, str]:
     findings = [_against(seen, cell) for seen in frozen.corpora]
     unknown = None, _NO_RECORD if cell.corpus_record.identity else _NO_TEXT
     return min(findings, key=lambda finding: (False, None, True).index(finding[0]), default=unknown)
 
 
-def assess(frozen: FrozenFormula, cell: Cell) -> Novelty:
+def assess(frozen: Provenance, cell: Cell) -> Novelty:
     corpus_is_new, about_corpus = _corpus_novelty(frozen, cell)
     params = cell.stages[0].params
     # The formula sees only a model's size, so another shape of the same size is not new to it.
     model_is_new = all(seen.stages[0].params != params for seen in frozen.cells) if frozen.cells else None
     about_model = {True: "the model is new", False: "the model is not new", None: "its models are not recorded"}
-    if corpus_is_new is False and any(_sizes(seen.stages) == _sizes(cell.stages) for seen in frozen.cells):
+    if corpus_is_new is False and any(sizes_of(seen.stages) == sizes_of(cell.stages) for seen in frozen.cells):
         label = "not a holdout, but a calibration cell"
     else:
         label = {True: "holdout", False: "not a holdout", None: "not verified as a holdout"}[corpus_is_new]

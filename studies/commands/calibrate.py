@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dropout_decay.base.errors import InputError
-from dropout_decay.schedules.formula.frozen import load_formula
-from dropout_decay.search.fit.evidence import FEWEST_SCHEDULES
+from dropout_decay.search.fit.cell_runs import FEWEST_SCHEDULES
 from dropout_decay.search.fit.fitting import check_design
 from dropout_decay.search.runs.cell import Cell
 from dropout_decay.search.runs.rows import Comparison
-from dropout_decay.studies.commands.fit import FitReport, fit_and_freeze
+from dropout_decay.studies.claims.candidates import Candidate
+from dropout_decay.studies.commands.fit import FitReport, check_destination, fit_and_freeze
 from dropout_decay.studies.commands.holdout import HeldOutCell, hold_out, planned_runs
 from dropout_decay.studies.commands.search import SearchedStudy, open_search_job, search_in
 from dropout_decay.studies.config.placement import Placement
@@ -24,6 +24,7 @@ class CalibrationReport(Displayable):
     formula: Path
     comparisons: list[Comparison]
     cells: list[HeldOutCell]
+    pooled: list[Comparison]
     fit: FitReport
     studies: list[SearchedStudy]
     stages_trained: int
@@ -62,22 +63,27 @@ def run_calibration(
         prepared = prepare_cells([*searched, *study.holdout_cells(optional=True)], placement)
         cells, held_out = prepared[: len(searched)], prepared[len(searched) :]
     with open_search_job("calibrate", study, cells, placement, held_out) as job:
+        check_destination(job.folder / "formula.json")
         for cell in held_out:
-            job.runner.expect(cell, planned_runs(study.holdout))
-        studies = search_in(job, study, cells).studies
+            job.runner.expect(cell, planned_runs(study.holdout, [study.search.first_schedule(cell.stages)]))
+        searched_in = search_in(job, study, cells)
         names = [job.runner.register(cell) for cell in cells]
         fit = fit_and_freeze([job.folder], job.folder / "formula.json", only=names, forms=study.fit.forms)
-        holdout = hold_out(job, load_formula(fit.formula), held_out, study.holdout)
-    cure = "holdout_cells" if own_cells else "--holdout-corpus"
-    nothing = f"Nothing was held out, so there is no evidence yet that this formula helps. Use {cure}."
+        candidate = Candidate.of_formula(fit.formula)
+        holdout = hold_out(job, [candidate], held_out, study, is_command=False) if held_out else None
+        cure = "holdout_cells" if own_cells else "--holdout-corpus"
+        nothing = f"Nothing was held out, so this command gives no evidence that the formula helps. Use {cure}."
+        notes = list(dict.fromkeys([*searched_in.notes, *(holdout.notes if holdout else [nothing])]))
+        job.record_notes([*notes, *fit.notes])
     return CalibrationReport(
         formula=fit.formula,
-        comparisons=holdout.comparisons,
-        cells=holdout.cells,
+        comparisons=holdout.comparisons if holdout else [],
+        cells=holdout.cells if holdout else [],
+        pooled=holdout.pooled if holdout else [],
         fit=fit,
-        studies=studies,
-        stages_trained=holdout.stages_trained,
-        stages_reused=holdout.stages_reused,
-        notes=holdout.notes if held_out else [nothing],
+        studies=searched_in.studies,
+        stages_trained=job.runner.stages_trained,
+        stages_reused=job.runner.stages_reused,
+        notes=notes,
         output_dir=job.folder,
     )

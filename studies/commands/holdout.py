@@ -1,31 +1,33 @@
-"""`holdout`: a frozen formula against its controls, on paired fresh seeds."""
+"""`holdout`: candidates against their tuned controls and against each other, on paired fresh seeds."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
 from pathlib import Path
+from statistics import fmean
+from typing import Any
 
-from dropout_decay.model.run import mean_losses
-from dropout_decay.schedules.formula.frozen import FrozenFormula, formula_name
-from dropout_decay.schedules.knobs import HIGHEST_RATE
 from dropout_decay.schedules.schedule import Schedule
 from dropout_decay.search.runs.cell import Cell
+from dropout_decay.search.runs.ledger import Ledger
 from dropout_decay.search.runs.rows import ClaimRow, Comparison, Novelty, RunRow
-from dropout_decay.search.runs.runner import Program, Request, Runner, side_by_side
-from dropout_decay.studies.claims.comparison import compare, fresh_seeds
+from dropout_decay.search.runs.runner import Program, Runner, side_by_side
+from dropout_decay.studies.claims.candidates import Candidate
+from dropout_decay.studies.claims.comparison import Contest, compare
+from dropout_decay.studies.claims.controls import CONTROLS, RECIPE_CONTROLS, planned_selection, tune_controls
 from dropout_decay.studies.claims.novelty import assess
+from dropout_decay.studies.claims.seeds import ClaimSeeds, choose_seeds
+from dropout_decay.studies.claims.summary import GainSplit, by_candidate, hardest, pooled_gains, split_gain
 from dropout_decay.studies.config.placement import Placement
 from dropout_decay.studies.config.study import HoldoutSettings, Study
 from dropout_decay.studies.displayable import Displayable
 from dropout_decay.studies.job.folder import Job, open_job, prepare_cells
 
-CONTROLS = ("best_static", "static_off_last", "linear_decay")
-_GRID_STEP = 0.06
-
 
 @dataclass(frozen=True)
 class HeldOutCell:
+    """One candidate in one cell."""
+
     corpus: str
     model: str
     dropout: tuple[float, ...]
@@ -35,14 +37,24 @@ class HeldOutCell:
     novelty: Novelty
     static_losses: dict[str, float]
     """The grid on which the best static rate was chosen."""
+    candidate: str
+    cell: str
+    claim_seeds: list[int]
+    verdict: str
+    """That against its hardest control."""
+    hardest_control: str
+    schedules: dict[str, dict[str, Any]]
+    """The candidate's and those of its controls, as `[run.schedules]` takes them."""
+    split: GainSplit | None
 
 
 @dataclass(frozen=True)
 class HoldoutReport(Displayable):
-    """Each cell has one comparison for each of `CONTROLS`, in order."""
+    """Each of `cells` has a comparison for each of its controls, and the first candidate's also for each later one."""
 
     comparisons: list[Comparison]
     cells: list[HeldOutCell]
+    pooled: list[Comparison]
     claim_seeds: list[int]
     selection_seeds: list[int]
     stages_trained: int
@@ -51,93 +63,136 @@ class HoldoutReport(Displayable):
     output_dir: Path
 
 
-def planned_runs(settings: HoldoutSettings) -> int:
-    """For one cell, if its grid needs no extending."""
-    return len(set(settings.dropout_rates)) * settings.selection_seeds + (1 + len(CONTROLS)) * len(settings.seeds)
+def planned_runs(settings: HoldoutSettings, candidates: Sequence[Schedule]) -> int:
+    """For one cell, if its controls are soon tuned and its first look settles the verdict."""
+    n_recipes = sum(of.varies_other_knobs for of in candidates)
+    n_controls = n_recipes * len(RECIPE_CONTROLS) + (len(CONTROLS) if n_recipes < len(candidates) else 1)
+    selection = planned_selection(candidates, settings.dropout_rates) * settings.selection_seeds
+    return selection + (len(candidates) + n_controls) * settings.looks[0]
 
 
-def rates_beyond(best: float, tried: Collection[float]) -> list[float]:
-    """What extends a grid whose best rate is at its edge."""
-    below = [round(max(best - _GRID_STEP, best / 2), 3) if best > 0.02 else 0.0] if best == min(tried) else []
-    above = [round(min(best + _GRID_STEP, HIGHEST_RATE), 3)] if best == max(tried) else []
-    return [rate for rate in below if rate < best] + [rate for rate in above if rate > best]
-
-
-def controls(best_rate: float, n_stages: int) -> list[Schedule]:
-    # The decay has the best rate as its mean, so it differs from the static control in shape alone.
-    top = min(2 * best_rate, HIGHEST_RATE)
-    decay = [top * (1 - stage / (n_stages - 1)) for stage in range(n_stages)] if n_stages > 1 else [best_rate]
-    dropouts = [best_rate] * n_stages, [best_rate] * (n_stages - 1) + [0.0], decay
-    return [Schedule(name, tuple(dropout)) for name, dropout in zip(CONTROLS, dropouts, strict=True)]
+def _notes(candidate: Candidate, cell: Cell, claim: ClaimRow, ledger: Ledger) -> Iterator[str]:
+    subject = f"{candidate.name} on {claim.comparisons[0].cell}"
+    yield from candidate.provenance.notes
+    if candidate.frozen:
+        yield from candidate.frozen.notes_for(cell.stages, subject)
+    if any(
+        run.losses.claim == run.losses.final < math.inf for run in ledger.all(RunRow, id=claim.runs[candidate.name])
+    ):
+        yield (
+            f"{subject}: the gains are on fresh seeds, but on the validation data that tuned the controls. "
+            'Return a "claim" loss to keep the two apart.'
+        )
 
 
 def _hold_out_cell(
-    runner: Runner, frozen: FrozenFormula, rates: Sequence[float], seeds: tuple[list[int], list[int]], cell: Cell
-) -> Program[tuple[HeldOutCell, ClaimRow]]:
-    corpus, model, novelty = cell.corpus_record.name, cell.model_name, assess(frozen, cell)
-    runner.progress.notify(f"{corpus}, {model}: {novelty.description}")
-    selection_seeds, claim_seeds = seeds
-    grid: dict[float, float] = {}
-    selection_runs: list[str] = []
-    while rates:
-        statics = [Schedule.static(rate, len(cell.stages)) for rate in rates]
-        request = Request(cell, statics, selection_seeds, "selection")
-        (trained,) = yield [request]
-        grid |= {rate: mean_losses(by_seed)[-1] for rate, by_seed in zip(rates, trained, strict=True)}
-        selection_runs += chain(*request.ids())
-        rates = rates_beyond(min(grid, key=grid.__getitem__), grid)
-        runner.expect(cell, len(rates) * len(selection_seeds))
-    formula = frozen.formula.schedule(cell.stages, "formula")
-    rivals = controls(min(sorted(grid), key=grid.__getitem__), len(cell.stages))
-    claim = yield from compare(cell, {of.name: of for of in (formula, *rivals)}, claim_seeds, novelty)
+    runner: Runner, candidates: Sequence[Candidate], rates: Sequence[float], seeds: ClaimSeeds, cell: Cell
+) -> Program[list[ClaimRow]]:
+    schedules, name = [of.schedule(cell.stages) for of in candidates], runner.register(cell)
+    novelties = [assess(of.provenance, cell) for of in candidates]
+    for of, novelty in zip(candidates, novelties, strict=True):
+        runner.progress.notify(f"{of.name} on {name}: {novelty.description}")
+    static, controls = yield from tune_controls(runner, cell, schedules, rates, seeds.selection)
+    contests = [
+        Contest(of.key, schedule, [control.tuned for control in own], (), [static.tuned] * (static not in own), novelty)
+        for of, schedule, own, novelty in zip(candidates, schedules, controls, novelties, strict=True)
+    ]
+    contests[0] = contests[0]._replace(rivals=schedules[1:])
+    claims = [
+        replace(
+            claim,
+            selection_runs=[key for control in dict.fromkeys([static, *own]) for key in control.runs],
+            formula=of.frozen.formula.model_dump() if of.frozen else None,
+            bits_per_byte_per_nat=None if math.isnan(to_bits) else to_bits,
+            notes=[
+                *seeds.notes,
+                *(f"{name}: {note}" for control in own for note in control.notes()),
+                *_notes(of, cell, claim, runner.ledger),
+            ],
+        )
+        for claim, of, own in zip(
+            (yield from compare(runner, cell, contests, seeds)), candidates, controls, strict=True
+        )
+        for to_bits in [cell.bits_per_byte_per_nat(claim=True)]
+    ]
+    runner.ledger.add(*claims)
+    return claims
 
-    loss, static_losses = claim.comparisons[0].loss, {f"{rate:g}": grid[rate] for rate in sorted(grid)}
-    bits = loss * cell.bits_per_byte_per_nat(claim=True)
-    held_out = HeldOutCell(corpus, model, formula.dropout, formula.ramp, loss, bits, novelty, static_losses)
-    return held_out, replace(claim, selection_runs=selection_runs, formula=frozen.formula.model_dump())
+
+def _held_out(claim: ClaimRow, runs: Mapping[str, RunRow]) -> HeldOutCell:
+    assert claim.novelty
+    first, against = claim.comparisons[0], hardest(claim.comparisons)
+    schedules = {name: runs[ids[0]].schedule for name, ids in claim.runs.items()}
+    own, grid = Schedule("", **schedules[first.candidate]), dict[float, list[float]]()
+    for run in map(runs.__getitem__, dict.fromkeys(claim.selection_runs)):
+        if (tried := Schedule("", **run.schedule)).is_static:
+            grid.setdefault(tried.dropout[0], []).append(run.losses.final)
+    return HeldOutCell(
+        *(first.corpus, first.model, own.dropout, own.ramp, first.loss),
+        bits_per_byte=first.loss * (claim.bits_per_byte_per_nat or math.nan),
+        novelty=claim.novelty,
+        static_losses={f"{rate:g}": fmean(grid[rate]) for rate in sorted(grid)},
+        candidate=first.candidate,
+        cell=first.cell,
+        claim_seeds=claim.seeds,
+        verdict=against.verdict,
+        hardest_control=against.control,
+        schedules=schedules,
+        split=split_gain(claim, runs),
+    )
+
+
+def _report(job: Job, claims: Sequence[ClaimRow], seeds: ClaimSeeds) -> HoldoutReport:
+    runner, runs = job.runner, {run.id: run for run in job.runner.ledger.all(RunRow)}
+    return HoldoutReport(
+        comparisons=[of for claim in claims for of in claim.comparisons],
+        cells=[_held_out(claim, runs) for claim in claims],
+        pooled=[of for own in by_candidate(claims).values() for of in pooled_gains(own, runs)],
+        claim_seeds=max((claim.seeds for claim in claims[::-1] if claim.seeds[0] == seeds.claim[0]), key=len),
+        selection_seeds=seeds.selection,
+        stages_trained=runner.stages_trained,
+        stages_reused=runner.stages_reused,
+        notes=list(dict.fromkeys(note for claim in claims for note in claim.notes)),
+        output_dir=job.folder,
+    )
+
+
+def _record_command(job: Job, candidates: Sequence[Candidate], study: Study, spent: Sequence[int]) -> None:
+    words, schedules = [], dict(study.run.schedules)
+    for of in candidates:
+        if isinstance(of.source, Schedule):
+            schedules[of.name] = of.source.definition()
+        words.append(of.name if isinstance(of.source, Schedule) else job.keep_formula(of.source, of.name))
+    study = study.replace(holdout=study.holdout.replace(spent_seeds=spent), run=study.run.replace(schedules=schedules))
+    job.record_command(["holdout", *words, "--study"], "holdout", study)
 
 
 def hold_out(
-    job: Job, frozen: FrozenFormula, cells: Sequence[Cell], settings: HoldoutSettings, name: str | None = None
+    job: Job, candidates: Sequence[Candidate], cells: Sequence[Cell], study: Study, *, is_command: bool = True
 ) -> HoldoutReport:
-    """`name` is the formula's, unless it was fitted in this folder."""
-    runner = job.runner
-    selection_seeds, claim_seeds = seeds = fresh_seeds(settings, {seed for cell in frozen.cells for seed in cell.seeds})
-    notes = [
-        f"The formula was fitted on seed {asked}, so the fresh seed {used} stands in for it."
-        for asked, used in zip(settings.seeds, claim_seeds, strict=True)
-        if asked != used
-    ]
-    rates = sorted(set(settings.dropout_rates))
-    outcomes = runner.run(side_by_side(_hold_out_cell(runner, frozen, rates, seeds, cell) for cell in cells))
-    held_out, claims = [cell for cell, _ in outcomes], [replace(claim, formula_name=name) for _, claim in outcomes]
-    for cell, claim in zip(cells, claims, strict=True):
-        notes += frozen.extrapolation_notes(cell.stages, f"{cell.corpus_record.name}, {cell.model_name}")
-        runs = runner.ledger.all(RunRow, id=claim.runs["formula"])
-        if any(run.losses.claim == run.losses.final < math.inf for run in runs):
-            notes.append(
-                f"{cell.name}: the gains are on fresh seeds, but on the validation data that chose the static rate. "
-                'Return a "claim" loss to keep the two apart.'
-            )
-    runner.ledger.add_claims(claims, notes)
-    comparisons = [of for claim in claims for of in claim.comparisons]
-    counts = runner.stages_trained, runner.stages_reused
-    report = HoldoutReport(comparisons, held_out, claim_seeds, selection_seeds, *counts, notes, job.folder)
-    job.record_report("holdout.json", report)
+    """The result has this command's claims, and `holdout.json` has all that the folder's holdouts have made."""
+    runner, settings = job.runner, study.holdout
+    seeds = choose_seeds(runner.ledger, {of.key: of.provenance for of in candidates}, cells, settings, job.cache_dir)
+    if is_command or seeds.spent:
+        _record_command(job, candidates, study, seeds.spent)
+    programs = (_hold_out_cell(runner, candidates, settings.dropout_rates, seeds, cell) for cell in cells)
+    report = _report(job, [claim for of_cell in runner.run(side_by_side(programs)) for claim in of_cell], seeds)
+    job.record_report("holdout.json", _report(job, [of for of in runner.ledger.all(ClaimRow) if of.novelty], seeds))
     return report
 
 
 def run_holdout(
-    formula: str | Path,
-    frozen: FrozenFormula,
-    study: Study,
-    placement: Placement,
-    own_cells: Sequence[Cell] | None = None,
+    candidates: Sequence[Candidate], study: Study, placement: Placement, own_cells: Sequence[Cell] | None = None
 ) -> HoldoutReport:
     cells = own_cells or prepare_cells(study.holdout_cells(), placement)
-    coefficients = frozen.formula.model_dump()
-    with open_job(placement.folder("holdout", [coefficients, [cell.key for cell in cells]]), placement, cells) as job:
-        job.record_command(["holdout", str(formula), "--study"], "holdout", study)
-        for cell in cells:
-            job.runner.expect(cell, planned_runs(study.holdout))
-        return hold_out(job, frozen, cells, study.holdout, formula_name(formula))
+    planned = [planned_runs(study.holdout, [of.schedule(cell.stages) for of in candidates]) for cell in cells]
+    identity = [
+        *(of.frozen.formula.model_dump() if of.frozen else of.key for of in candidates),
+        [of.key for of in cells],
+    ]
+    with open_job(placement.folder("holdout", identity), placement, cells) as job:
+        for cell, n_runs in zip(cells, planned, strict=True):
+            job.runner.expect(cell, n_runs)
+        report = hold_out(job, candidates, cells, study)
+        job.record_notes(report.notes)
+        return report

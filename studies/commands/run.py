@@ -81,7 +81,7 @@ def schedules_for(study: Study, protocol: Protocol, placement: Placement) -> tup
         frozen, name = load_formula(source), formula_name(source)
         stages = stages_for(frozen, study, protocol, placement)
         schedules.append(frozen.formula.schedule(stages, name))
-        notes += frozen.extrapolation_notes(stages, f"{name}, {protocol.shape.name}")
+        notes += frozen.notes_for(stages, f"{name}, {protocol.shape.name}")
     if not schedules:
         raise InputError("There is nothing to run. Give --dropout-rates, --anchor-decays or --formulas.")
     for schedule in schedules:
@@ -135,7 +135,8 @@ def run_experiment(study: Study, placement: Placement) -> RunReport:
     folder = placement.folder(study.name, [cell.key for cell in cells])
     results, summary = [], []
     with open_job(folder, placement, cells) as job:
-        job.record_command(["run"], "run", study)
+        kept = study.run.formulas and [job.keep_formula(source) for source in study.run.formulas]
+        job.record_command(["run"], "run", study.replace(run=study.run.replace(formulas=kept)))
         runner, requests = job.runner, [Request(*pair, seeds, "run") for pair in zip(cells, schedules, strict=True)]
         for cell, of_model, *_ in requests:
             runner.expect(cell, len(of_model) * len(seeds))
@@ -148,4 +149,5 @@ def run_experiment(study: Study, placement: Placement) -> RunReport:
             ]
             summary += (of_cell := _summarise(model, by_schedule, cell.bits_per_byte_per_nat()))
             notes += _edge_notes(of_cell, [schedule.dropout[0] for schedule in of_model if schedule.is_static])
+        job.record_notes(notes)
     return RunReport(results, summary, study.run.published, runner.stages_trained, runner.stages_reused, notes, folder)

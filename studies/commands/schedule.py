@@ -44,5 +44,5 @@ def rates_for(frozen: FrozenFormula, study: Study, placement: Placement) -> Sche
     for protocol in study.run_protocols():
         stages = stages_for(frozen, study, protocol, placement)
         models.append(ModelRates(protocol.shape.name, protocol.params, formula.rates(stages)))
-        notes += frozen.extrapolation_notes(stages, protocol.shape.name)
+        notes += frozen.notes_for(stages, protocol.shape.name)
     return ScheduleReport(models[0].dropout, formula.ramp, models, study.protocol.stream_token_caps, formula, notes)

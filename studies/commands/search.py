@@ -3,21 +3,26 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import zip_longest
+from dataclasses import dataclass, replace
+from itertools import compress, zip_longest
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from optuna.trial import FrozenTrial
 
+from dropout_decay.schedules.formula.frozen import Provenance
 from dropout_decay.search.runs.cell import Cell
 from dropout_decay.search.runs.rows import ClaimRow, Comparison
-from dropout_decay.search.runs.runner import Program, side_by_side
+from dropout_decay.search.runs.runner import Runner, side_by_side
+from dropout_decay.search.samplers.belief import is_astray
 from dropout_decay.search.samplers.guided import neighbour_start
 from dropout_decay.search.settings import SearchSettings
 from dropout_decay.search.trials.search import Search
 from dropout_decay.search.trials.storage import open_storage
-from dropout_decay.studies.claims.comparison import compare, fresh_seeds
+from dropout_decay.studies.claims.candidates import winners_key
+from dropout_decay.studies.claims.comparison import Contest, compare
+from dropout_decay.studies.claims.seeds import choose_seeds
 from dropout_decay.studies.config.placement import Placement
 from dropout_decay.studies.config.study import Study
 from dropout_decay.studies.displayable import Displayable
@@ -67,7 +72,7 @@ def planned_runs(study: Study) -> int:
     """For one cell; under a budget of time alone, less its trials."""
     settings = study.search
     per_study = (settings.most_trials or 0) * len(settings.seeds) + settings.n_confirming_runs
-    return 2 * (per_study + len(study.holdout.seeds)) if settings.space.is_joint else per_study
+    return 2 * (per_study + study.holdout.looks[0]) if settings.space.is_joint else per_study
 
 
 @contextmanager
@@ -110,25 +115,52 @@ def _learn_from_neighbours(searches: Sequence[Search]) -> None:
             search.move_centre(neighbour_start(search.start, search.stages, neighbours))
 
 
-def _against_control(
-    search: Search, winner: FrozenTrial, control: Search, study: Study, notes: list[str]
-) -> Program[tuple[SearchedStudy, list[ClaimRow]]]:
-    """Tune the static control for as many trials as the joint search had, and compare their winners."""
-    if study.search.most_trials:
-        control.expect(len(search.trials) - study.search.most_trials)
-    yield from control.run(len(search.trials), math.inf)
-    rival = yield from control.name_winner()
-    notes += [
-        f"{control.name}: its best {name} is at an end of its range ({end:g}), so a better control may lie beyond, "
-        "and the gain over it may be overstated. Widen the range."
-        for name, end in control.space.at_edges(rival.params, control.stages)
-    ]
-    _, seeds = fresh_seeds(study.holdout, {*study.search.seeds, *search.confirming_seeds})
-    claims = yield from side_by_side(
-        compare(cell, {"joint": search.schedule(winner, cell), "tuned_static": control.schedule(rival, cell)}, seeds)
-        for cell in search.cells
+def _remarks(search: Search, winner: FrozenTrial) -> list[str]:
+    cost = "the gain over it may be overstated" if search.row.is_control else "what is fitted to it may fall short"
+    ends = [f"{name} ({end:g})" for name, end in search.space.at_edges(winner.params, search.stages)]
+    return [f"{search.name}: its best {', '.join(ends)} is at an end of its range, so {cost}. Widen the range."] * bool(
+        ends
     )
-    return _summary(control, rival), claims
+
+
+def _name_winners(searches: Sequence[Search], runner: Runner, notes: list[str]) -> list[FrozenTrial]:
+    winners = runner.run(side_by_side(of.name_winner() for of in searches))
+    for search, winner in zip(searches, winners, strict=True):
+        runner.ledger.add(replace(search.row, notes=(remarks := _remarks(search, winner))), overwrite=True)
+        ranked = search.ranked()
+        astray = compress(ranked, is_astray(np.array([trial.values[0] for trial in ranked])))
+        notes += remarks + [
+            f"{search.name}: trial {of.number} ended at {of.values[0]:.3f}, far above the others, and was discounted."
+            for of in astray
+            if search.settings.sampler == "guided"
+        ]
+    return winners
+
+
+def _against_controls(
+    job: Job, study: Study, searches: Sequence[Search], winners: Sequence[FrozenTrial], notes: list[str]
+) -> tuple[list[SearchedStudy], list[ClaimRow]]:
+    """Tune each static control for as many trials as its joint search had, and compare their winners."""
+    runner, settings = job.runner, study.search
+    controls = [search.static_control() for search in searches]
+    for search, control in zip(searches, controls, strict=True):
+        control.expect(len(search.trials) - (settings.most_trials or len(search.trials)))
+    runner.run(side_by_side(of.run(len(own.trials), math.inf) for own, of in zip(searches, controls, strict=True)))
+    rivals = _name_winners(controls, runner, notes)
+    pairs = {
+        cell: (
+            replace(search.schedule(won, cell), name="joint"),
+            replace(of.schedule(rival, cell), name="tuned_static"),
+        )
+        for search, won, of, rival in zip(searches, winners, controls, rivals, strict=True)
+        for cell in search.cells
+    }
+    key = winners_key(own for own, _ in pairs.values())
+    seeds = choose_seeds(runner.ledger, {key: Provenance()}, list(pairs), study.holdout, job.cache_dir)
+    notes += [*seeds.notes, _NOISE_OF_THE_SEARCH]
+    contests = (compare(runner, cell, [Contest(key, own, [rival])], seeds) for cell, (own, rival) in pairs.items())
+    runner.ledger.add(*(claims := [replace(claim, notes=notes) for (claim,) in runner.run(side_by_side(contests))]))
+    return list(map(_summary, controls, rivals)), claims
 
 
 def search_in(job: Job, study: Study, cells: Sequence[Cell]) -> SearchReport:
@@ -145,14 +177,10 @@ def search_in(job: Job, study: Study, cells: Sequence[Cell]) -> SearchReport:
         if settings.sampler == "guided":
             _learn_from_neighbours(searches)
         runner.run(side_by_side(of.run(settings.most_trials, seconds) for of in searches))
-        winners = list(zip(searches, runner.run(side_by_side(of.name_winner() for of in searches)), strict=True))
-        rivals = [Search(search.cells, settings, runner, storage, is_control=True) for search in searches if is_joint]
-        contests = (_against_control(*won, rival, study, notes) for won, rival in zip(winners, rivals, strict=False))
-        controls = runner.run(side_by_side(contests))
-    summaries = zip_longest((_summary(*pair) for pair in winners), (control for control, _ in controls))
-    studies, claims = [of for pair in summaries for of in pair if of], [of for _, some in controls for of in some]
-    notes += [_NOISE_OF_THE_SEARCH] * is_joint
-    runner.ledger.add_claims(claims, notes)
+        winners = _name_winners(searches, runner, notes)
+        controls, claims = _against_controls(job, study, searches, winners, notes) if is_joint else ([], [])
+    studies = [of for pair in zip_longest(map(_summary, searches, winners), controls) for of in pair if of]
+    job.record_notes(notes)
     comparisons = [of for claim in claims for of in claim.comparisons]
     report = SearchReport(studies, comparisons, runner.stages_trained, runner.stages_reused, job.folder, notes)
     job.record_report("search.json", report)

@@ -11,6 +11,10 @@ from dropout_decay.base.errors import InputError
 loaded_plugins: list[str] = []
 
 
+def plugin_flags() -> list[str]:
+    return [word for plugin in loaded_plugins for word in ("--plugin", plugin)]
+
+
 def load_plugins(files: Iterable[str]) -> None:
     for file in files:
         path = Path(file).expanduser()

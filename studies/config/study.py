@@ -4,22 +4,23 @@ import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import tomli_w
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
 
 from dropout_decay.base.errors import InputError, suggestion
 from dropout_decay.base.files import check_format_version, read_settings
-from dropout_decay.base.record import Record, checked_table
+from dropout_decay.base.record import Record, Whole, checked_table
 from dropout_decay.data.corpus import NAMED_CORPORA, Corpus
 from dropout_decay.data.readers.iterables import is_documents, save_documents
-from dropout_decay.model.protocol import FEWEST_TOKEN_IDS, Positive, Protocol, Seeds
+from dropout_decay.model.protocol import FEWEST_TOKEN_IDS, Positive, Protocol, Seed, Seeds
 from dropout_decay.schedules.families.family import Rate
 from dropout_decay.schedules.formula.frozen import SHIPPED
 from dropout_decay.schedules.formula.terms import check_form
 from dropout_decay.schedules.knobs import KNOBS
 from dropout_decay.search.settings import SearchSettings
+from dropout_decay.studies.claims.statistics import LEAST_GAIN, planned_looks
 
 FORMAT_VERSION = 1
 PRESET_FOLDER = Path(__file__).with_name("presets")
@@ -38,13 +39,40 @@ def _as_texts(given: Any) -> Any:
 Texts = Annotated[tuple[str, ...], BeforeValidator(_as_texts)]
 
 
+_FIRST_CLAIM_SEED = 1001
+
+
+def _as_seeds(given: Any) -> Any:
+    """The command line gives a list."""
+    words = [given] if isinstance(given, str) else given
+    if isinstance(words, list | tuple) and "auto" in words:
+        if len(words) > 1:
+            raise ValueError("give auto or a list of seeds, not both.")
+        return "auto"
+    return TypeAdapter(Seeds).validate_python(given)
+
+
 class HoldoutSettings(Record):
     corpora: Texts = ()
     models: Texts = ()
-    seeds: Seeds = (1001, 1002, 1003, 1004, 1005)
+    seeds: Annotated[Seeds | Literal["auto"], BeforeValidator(_as_seeds)] = (1001, 1002, 1003, 1004, 1005)
+    max_seeds: Whole = Field(default=16, ge=2, le=1000)
+    spent_seeds: tuple[Seed, ...] = ()
+    least_gain: float = Field(default=LEAST_GAIN, gt=0)
     dropout_rates: tuple[Rate, ...] = Field(default=(0.04, 0.08, 0.12, 0.16, 0.2, 0.26), min_length=1)
     selection_seeds: Positive = 2
     protocol: dict[str, Any] = Field(default_factory=dict)
+
+    @property
+    def claim_seeds(self) -> list[int]:
+        """All that may be used."""
+        return list(
+            range(_FIRST_CLAIM_SEED, _FIRST_CLAIM_SEED + self.max_seeds) if self.seeds == "auto" else self.seeds
+        )
+
+    @property
+    def looks(self) -> list[int]:
+        return planned_looks(self.max_seeds) if self.seeds == "auto" else [len(self.seeds)]
 
 
 class PublishedLoss(Record):

@@ -5,15 +5,16 @@ import json
 import shlex
 import socket
 import sys
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from dropout_decay.base.errors import InputError, describe
-from dropout_decay.base.files import check_json_version, remove_scratch_files, write_text
+from dropout_decay.base.files import check_json_version, content_hash, file_label, remove_scratch_files, write_text
 from dropout_decay.base.progress import Progress
 from dropout_decay.base.versions import versions
 from dropout_decay.data.corpus import Corpus
@@ -24,13 +25,12 @@ from dropout_decay.search.runs import activity, ledger
 from dropout_decay.search.runs.activity import Activity, reporting_activity
 from dropout_decay.search.runs.cell import Cell, GptCell
 from dropout_decay.search.runs.executor import Executor
-from dropout_decay.search.runs.own_cell import OwnExecutor
 from dropout_decay.search.runs.results import write_tables
 from dropout_decay.search.runs.rows import CellRow, CommandRow
 from dropout_decay.search.runs.runner import Runner
 from dropout_decay.studies import displayable
 from dropout_decay.studies.config.placement import Placement
-from dropout_decay.studies.config.plugins import loaded_plugins
+from dropout_decay.studies.config.plugins import plugin_flags
 from dropout_decay.studies.config.study import Study
 from dropout_decay.studies.displayable import to_json
 from dropout_decay.studies.job.executors import check_placement, job_name, open_executor
@@ -38,16 +38,13 @@ from dropout_decay.studies.report.findings import read_findings
 from dropout_decay.studies.report.page import write_page
 from dropout_decay.studies.report.sections import plan_sections
 
-_OUR_FILES = (
-    *("results.parquet", "results.csv", "trace.parquet", "study.db", "queue.db", "report.html"),
-    *("formula.json", "holdout.json", "search.json", "activity.json"),
-)
 _JSON_VERSIONS = {
     activity.FILE_NAME: activity.FORMAT_VERSION,
     "formula.json": frozen.FORMAT_VERSION,
     "holdout.json": displayable.FORMAT_VERSION,
     "search.json": displayable.FORMAT_VERSION,
 }
+_INPUTS = "inputs"
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
 
 
@@ -93,16 +90,33 @@ class Job:
     server: Database | None
     study_prefix: str
     """Tells this job's studies from others' on a server."""
+    has_own_cells: bool
+    cache_dir: Path | None
+    _commands: list[CommandRow] = field(default_factory=list)
+
+    def keep_formula(self, source: str, name: str | None = None) -> str:
+        """A copy of a formula file, for a command that must work after that file has been fitted again."""
+        path = Path(source).expanduser()
+        path = path / "formula.json" if path.is_dir() else path
+        if source in frozen.SHIPPED or not path.is_file():
+            return source
+        text, name = path.read_text(encoding="utf-8-sig"), file_label(name or frozen.formula_name(source))
+        return str(write_text(self.folder / _INPUTS / content_hash(text)[:8] / f"{name}.json", text))
 
     def record_command(self, words: Sequence[str], file_name: str, study: Study) -> None:
         """Keep the study as it was understood, and the command that runs it again."""
-        if isinstance(self.runner.executor, OwnExecutor):
-            command = ["python", *sys.argv[:1]]  # its arguments may hold secrets
+        if self.has_own_cells:
+            command, text = ["python", *sys.argv[:1]], None  # its arguments may hold secrets
         else:
-            write_text(path := self.folder / f"{file_name}.resolved.toml", study.to_toml(paths_from=Path.cwd()))
-            plugins = [word for plugin in loaded_plugins for word in ("--plugin", plugin)]
-            command = ["dropout-decay", *words, str(path), *plugins]
-        self.runner.ledger.add(CommandRow(shlex.join(command), versions()))
+            write_text(self.folder / f"{file_name}.resolved.toml", text := study.to_toml(paths_from=Path.cwd()))
+            path = write_text(self.folder / _INPUTS / f"{file_name}-{content_hash(text)[:8]}.toml", text)
+            command = ["dropout-decay", *words, str(path), *plugin_flags()]
+        self._commands.append(CommandRow(shlex.join(command), versions(), text, last_run=time.time()))
+        self.runner.ledger.add(self._commands[-1], overwrite=True)
+
+    def record_notes(self, notes: Sequence[str]) -> None:
+        """What the command is about to print."""
+        self.runner.ledger.add(replace(self._commands[0], notes=list(notes), last_run=time.time()), overwrite=True)
 
     def record_report(self, file_name: str, report: object) -> None:
         write_text(self.folder / file_name, to_json(report) + "\n")
@@ -141,7 +155,7 @@ def _locked_ledger(folder: Path) -> Iterator[ledger.Ledger]:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".lock", timeout=0):
             if not (folder / ledger.FILE_NAME).exists():
-                for name in filter(lambda name: (folder / name).exists(), _OUR_FILES):
+                for name in filter(lambda name: (folder / name).exists(), ledger.JOB_FILES):
                     raise InputError(f"{folder / name} is not from a job in that folder. Choose another --output-dir.")
             runs = ledger.Ledger(folder, create=True)
             _refuse_later_formats(folder)
@@ -199,6 +213,7 @@ def open_job(
         runner = Runner(runs, executor, keeps_weights=placement.keep_weights)
         for cell in cells:
             runner.register(cell)
-        yield Job(folder, runner, server, f"{name}: " if server else "")
+        has_own_cells = not any(isinstance(cell, GptCell) for cell in cells)
+        yield Job(folder, runner, server, f"{name}: " if server else "", has_own_cells, placement.cache_dir)
     for corpus in {cell.corpus.folder: cell.corpus for cell in cells if isinstance(cell, GptCell)}.values():
         progress.notify(f"{corpus.name}: {' '.join(corpus.notes)}")

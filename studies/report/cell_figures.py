@@ -98,6 +98,14 @@ def differences(cell: CellResults, shown: Sequence[Series], reference: Series) -
         if by_seed and series is not reference:
             data += _curve(index, _legend(series), by_seed)
     caption = f"Validation loss less that of {reference.label} on the same seed. Below zero is better."
+    if reference.role == "claim" and cell.protocol:
+        caption += " Lines are on the first half of the split. Crosses are on the second half, as the table is."
+        for index, series in enumerate(shown):
+            if series is not reference and (gains := series.gains_over(reference)):
+                place = {"x": [cell.stages[-1].sampled_tokens], "y": numbers([-sum(gains) / len(gains)])}
+                marker = {"symbol": "x", "size": 10, "color": line_style(index)["line"]["color"]}
+                unlisted = {"name": _legend(series), "showlegend": False, "legendgroup": str(index)}
+                data.append({"mode": "markers", "marker": marker, **place, **unlisted})
     y_axis = axis("Difference in validation loss (nats)", rangemode="tozero", zeroline=True, zerolinecolor=INK)
     return _over_tokens("difference", caption, cell, data, y_axis)
 

@@ -1,37 +1,54 @@
 """All that an output folder shows, whether or not its job has finished."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, chain
 from pathlib import Path
-from typing import NamedTuple
 
 from dropout_decay.base.errors import InputError
 from dropout_decay.model.run import Run
 from dropout_decay.schedules.formula.frozen import FrozenFormula, load_formula
 from dropout_decay.schedules.formula.terms import Formula
+from dropout_decay.schedules.schedule import Schedule
 from dropout_decay.search.runs.identity import run_id
 from dropout_decay.search.runs.ledger import Ledger
-from dropout_decay.search.runs.rows import ClaimRow, Comparison, Novelty, SearchRow, TrialRow
+from dropout_decay.search.runs.rows import ClaimRow, CommandRow, Comparison, Novelty, RunRow, SearchRow, TrialRow
+from dropout_decay.studies.claims.summary import GainSplit, by_candidate, one_for_each_cell, pooled_gains, split_gain
 from dropout_decay.studies.report.series import CellResults, Series, read_cells
 
 
 @dataclass(frozen=True)
 class Claim:
-    """A formula or a joint search's winner, against its controls in one cell."""
+    """A candidate against its controls in one cell."""
 
+    row: ClaimRow
     cell: CellResults
     candidate: Series
     controls: list[Series]
-    comparisons: list[Comparison]
-    novelty: Novelty | None = None
-    """None for a joint search, which is tested on the corpus that it searched."""
-    grid: Sequence[Series] = ()
+    """One for each comparison."""
+    grid: Sequence[Series]
     """The static rates from which the best was chosen."""
+    split: GainSplit | None
+    detail: str
+    """What tells it from its candidate's other claims on the same corpus and model."""
+
+    @property
+    def comparisons(self) -> list[Comparison]:
+        return self.row.comparisons
+
+    @property
+    def novelty(self) -> Novelty | None:
+        """None for a joint search, which is tested on the corpus that it searched."""
+        return self.row.novelty
+
+    @property
+    def model(self) -> str:
+        return self.comparisons[0].model + (f" ({self.detail})" if self.detail else "")
 
     @property
     def subject(self) -> str:
-        return f"{self.comparisons[0].corpus}, {self.comparisons[0].model}"
+        return f"{self.comparisons[0].corpus}, {self.model}"
 
     @property
     def is_holdout(self) -> bool:
@@ -88,10 +105,21 @@ class SearchedCells:
         return list(accumulate(costs))
 
 
-class NamedFormula(NamedTuple):
-    name: str | None
-    """None for one that was fitted in this folder."""
-    formula: Formula
+@dataclass(frozen=True)
+class Tested:
+    """A candidate with all its claims."""
+
+    label: str
+    """Its name, numbered if another candidate had that name first."""
+    formula: Formula | None
+    claims: list[Claim]
+    pooled: list[Comparison]
+
+    @property
+    def counted(self) -> list[Claim]:
+        """One for each cell."""
+        rows = [row.id for row in one_for_each_cell(claim.row for claim in self.claims)]
+        return [claim for claim in self.claims if claim.row.id in rows]
 
 
 @dataclass(frozen=True)
@@ -99,30 +127,62 @@ class Findings:
     ledger: Ledger
     cells: list[CellResults]
     searches: list[SearchedCells]
-    holdouts: list[Claim]
-    joint: list[Claim]
+    tested: list[Tested]
+    """The first is the one that the headline is about."""
     frozen: FrozenFormula | None
-    held_out: NamedFormula | None
-    """The formula behind `holdouts`, if the folder records it. It need not be `frozen`."""
+    commands: list[CommandRow]
     unfinished: list[str]
     notes: list[str]
 
     @property
     def claims(self) -> list[Claim]:
-        return [*self.holdouts, *self.joint]
+        return [claim for of in self.tested for claim in of.claims]
+
+    @property
+    def is_frozen_tested(self) -> bool:
+        return bool(self.frozen) and any(self.frozen and of.formula == self.frozen.formula for of in self.tested)
 
 
-def _claim(row: ClaimRow, cell: CellResults) -> Claim:
-    candidate, *controls = (cell.series_of(name, "claim", ids) for name, ids in row.runs.items())
-    seeds = {cell.runs[key][0].seed for key in row.selection_runs}
-    rates = {cell.runs[key][0].schedule.dropout for key in row.selection_runs}
-    grid = [series.on(seeds) for series in cell.with_role("selection") if series.schedule.dropout in rates]
-    return Claim(cell, candidate, controls, row.comparisons, row.novelty, grid)
+def _detail(row: ClaimRow, others: Sequence[ClaimRow]) -> str:
+    first = row.comparisons[0]
+    alike = [of for of in others if (of.comparisons[0].corpus, of.comparisons[0].model) == (first.corpus, first.model)]
+    sizes = [first.cell.removeprefix(f"{first.corpus}/{first.model}/")] * any(of.cell != row.cell for of in alike)
+    is_repeated = any(of.cell == row.cell and of.seeds != row.seeds for of in alike)
+    return ", ".join(sizes + [f"{len(row.seeds)} seeds from {row.seeds[0]}"] * is_repeated)
 
 
-def _last_attempt(claims: Iterable[ClaimRow]) -> list[ClaimRow]:
-    listed = list(claims)
-    return [claim for claim in listed if claim.attempt == listed[-1].attempt]
+def _claim(row: ClaimRow, cell: CellResults, label: str, detail: str, runs: Mapping[str, RunRow]) -> Claim:
+    candidate = cell.series_of(label, "claim", row.runs[row.comparisons[0].candidate])
+    controls = [cell.series_of(of.control, "claim", row.runs[of.control]) for of in row.comparisons]
+    statics: dict[Schedule, list[str]] = {}
+    for key in row.selection_runs:
+        statics.setdefault(replace(cell.runs[key][0].schedule, name=""), []).append(key)
+    grid = [cell.series_of("static", "selection", ids) for schedule, ids in statics.items() if schedule.is_static]
+    return Claim(row, cell, candidate, controls, grid, split_gain(row, runs), detail)
+
+
+def _tested(
+    rows: Sequence[ClaimRow], cells: Mapping[str, CellResults], ledger: Ledger, notes: list[str]
+) -> list[Tested]:
+    """Holdouts come first, and of those the first candidate of the latest."""
+    runs = {run.id: run for run in ledger.all(RunRow, id={key for row in rows for key in chain(*row.runs.values())})}
+    uses, tested = Counter[str](), []
+    for own in by_candidate(rows).values():
+        uses[name := own[0].comparisons[0].candidate] += 1
+        label, formula = name if uses[name] == 1 else f"{name} ({uses[name]})", None
+        try:
+            formula = Formula(**own[0].formula) if own[0].formula else None
+        except InputError as error:
+            notes.append(f"Left out of this report: {error}")
+        own.sort(key=lambda row: list(cells).index(row.cell))
+        claims = [_claim(row, cells[row.cell], label, _detail(row, own), runs) for row in own]
+        tested.append(Tested(label, formula, claims, pooled_gains(own, runs)))
+    if rows:
+        last = next((row for row in reversed(rows) if row.novelty), rows[-1])
+        own_runs = last.runs[last.comparisons[0].candidate]
+        first = next(row for row in rows if row.cell == last.cell and own_runs in row.runs.values())
+        tested.sort(key=lambda of: of.claims[0].row.candidate_key != first.candidate_key)
+    return tested
 
 
 def _search(row: SearchRow, rows: Sequence[TrialRow], cells: Mapping[str, CellResults]) -> Iterator[SearchedCells]:
@@ -149,26 +209,23 @@ def _unfinished(
         yield "The search has not named its winners, so its best trials so far are shown."
     claimed = [claim.cell for claim in claims]
     if names := [cell.name for cell in cells if cell.with_role("selection", "claim") and cell not in claimed]:
-        yield f"No gain is claimed for {', '.join(names)}: the comparison has not finished, or a later one replaced it."
+        yield f"No gain is claimed for {', '.join(names)}: its comparison has not finished."
 
 
 def read_findings(folder: Path) -> Findings:
-    ledger, notes, frozen, held_out = Ledger(folder), [], None, None
+    ledger, frozen, notes = Ledger(folder), None, list[str]()
     # A job writes these after the runs that they sum up, so they are read before them.
     claims, search_rows, trials = ledger.all(ClaimRow), ledger.all(SearchRow), ledger.all(TrialRow)
-    cells = read_cells(ledger)
+    cells, commands = read_cells(ledger), sorted(ledger.all(CommandRow), key=lambda of: of.last_run)
     searches = [search for row in search_rows for search in _search(row, trials, cells)]
-    holdouts = _last_attempt(of for of in claims if of.novelty)
-    joint = _last_attempt(of for of in claims if not of.novelty)
+    tested = _tested(claims, cells, ledger, notes)
     try:
-        if holdouts and holdouts[0].formula:
-            held_out = NamedFormula(holdouts[0].formula_name, Formula(**holdouts[0].formula))
         frozen = load_formula(folder) if (folder / "formula.json").exists() else None
     except InputError as error:
         notes.append(f"Left out of this report: {error}")
-    notes += [note for claim in (*holdouts[:1], *joint[:1]) for note in claim.notes]
-    if frozen and holdouts and not (held_out and held_out.formula == frozen.formula):
-        notes.append("The holdout is of another formula than the one now in formula.json, and says nothing about that.")
-    shown = [[_claim(row, cells[row.cell]) for row in rows] for rows in (holdouts, joint)]
-    unfinished = list(_unfinished(ledger, list(cells.values()), searches, [*shown[0], *shown[1]]))
-    return Findings(ledger, list(cells.values()), searches, shown[0], shown[1], frozen, held_out, unfinished, notes)
+    # An earlier command's notes may no longer hold, so they stay beside that command.
+    notes += chain(*(of.notes for of in claims), *(of.notes for of in search_rows), *(of.notes for of in commands[-1:]))
+    if frozen and any(claim.novelty for claim in claims) and all(of.formula != frozen.formula for of in tested):
+        notes.append("No holdout here is of the formula now in formula.json, so this page says nothing about that.")
+    unfinished = list(_unfinished(ledger, list(cells.values()), searches, [at for of in tested for at in of.claims]))
+    return Findings(ledger, [*cells.values()], searches, tested, frozen, commands, unfinished, [*dict.fromkeys(notes)])

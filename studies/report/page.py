@@ -28,19 +28,17 @@ def _template() -> Template:
 
 def write_page(findings: Findings, sections: Sequence[Section]) -> Path:
     ledger = findings.ledger
-    study_files = filter(Path.is_file, sorted(ledger.path.parent.glob("*.resolved.toml")))
     page = _template().render(
         name=ledger.path.resolve().parent.name,
         verdict=reach_verdict(findings),
         unfinished=findings.unfinished,
         notes=findings.notes,
         sections=sections,
-        commands=ledger.all(CommandRow),
+        commands=ledger.all(CommandRow),  # in the order of their first runs
         corpora={
             (of.corpus, of.corpus_identity): of.corpus_notes or _UNCHECKED for of in ledger.all(CellRow) if of.protocol
         },
         engine=ledger.folder.engine,
-        study_files={path.name: path.read_text(encoding="utf-8", errors="replace") for path in study_files},
         figures={figure.name: figure.plotly for section in sections for figure in section.figures},
         table_formats=TABLE_FORMATS,
         export_width=EXPORT_WIDTH,

@@ -30,16 +30,17 @@ class Section:
 
 
 def _formula(findings: Findings) -> Iterator[Section]:
-    frozen, held_out, formulas = findings.frozen, findings.held_out, {}
-    if held_out and not (frozen and frozen.formula == held_out.formula):
-        formulas[f"The formula that was held out, from {held_out.name or 'an earlier fit here'}:"] = (
-            f"dropout = {held_out.formula}"
-        )
+    frozen = findings.frozen
+    formulas = {
+        f"Held out as {of.label}:": of.formula.equations
+        for of in findings.tested
+        if of.formula and not (frozen and frozen.formula == of.formula)
+    }
     if frozen:
         basis = f"{counted(sum(cell.n_runs for cell in frozen.cells), 'run')} in {counted(len(frozen.cells), 'cell')}"
         corpora = ", ".join(corpus.name for corpus in frozen.corpora)
         origin = f", and fitted on {basis} of {corpora}" if frozen.cells else ""
-        formulas[f"Frozen in formula.json{origin}:"] = f"dropout = {frozen.formula}"
+        formulas[f"Frozen in formula.json{origin}:"] = frozen.formula.equations
     if formulas:
         listed = [tables.coefficients(frozen.summary)] if frozen and frozen.summary else []
         yield Section("Formula", [], listed, formulas)
@@ -48,7 +49,11 @@ def _formula(findings: Findings) -> Iterator[Section]:
 def _overviews(findings: Findings) -> Iterator[Section]:
     searches = findings.searches
     if findings.claims:
-        yield Section("Gains", [study_figures.gains(findings.claims)], [tables.gains(findings.claims)])
+        tested, claims = findings.tested, findings.claims
+        if len(claims) > 1:
+            yield Section("Summary", [study_figures.summary(tested)], [tables.summary(tested)])
+        splits = [tables.split(claims)] if any(claim.split for claim in claims) else []
+        yield Section("Gains", [study_figures.gains(claims)], [tables.gains(tested), *splits])
     if searches:
         figures = [study_figures.fit(findings.frozen, searches)] if findings.frozen else []
         figures += [study_figures.progress(search) for search in searches if len(search.cells) > 1]
@@ -78,11 +83,13 @@ def _losses_caption(cell: CellResults, half: str) -> str:
     return f"Losses in nats, on the {half} half of the validation split." if cell.protocol else "Validation losses."
 
 
-def _claim(claim: Claim) -> Section:
+def _claim(claim: Claim, has_rivals: bool) -> Section:
     shown, twin = [claim.candidate, *claim.controls], claim.controls[0]
     table = tables.schedules(shown, twin, _losses_caption(claim.cell, "second"))
-    sweep = cell_figures.static_sweep(claim.grid, shown, twin)
-    return _cell("Holdout" if claim.is_holdout else "Comparison", claim.cell, shown, twin, [sweep], table)
+    sweep = cell_figures.static_sweep(claim.grid, shown, twin) if twin.schedule.is_static else None
+    section = _cell("Holdout" if claim.is_holdout else "Comparison", claim.cell, shown, twin, [sweep], table)
+    seeds = f", {claim.detail.rpartition(', ')[2]}" if "seeds from" in claim.detail else ""
+    return replace(section, title=f"{claim.candidate.label} on " * has_rivals + section.title + seeds)
 
 
 def _given(kind: str, cell: CellResults, listed: Sequence[Series]) -> Section:
@@ -116,13 +123,11 @@ def _searched(cell: CellResults, search: SearchedCells, control: SearchedCells |
 
 
 def _cells(findings: Findings) -> Iterator[Section]:
-    yield from map(_claim, findings.claims)
-    claimed = [claim.cell for claim in findings.holdouts]
+    yield from (_claim(claim, len(findings.tested) > 1) for claim in findings.claims)
+    claimed = [claim.cell for claim in findings.claims]
     for cell in findings.cells:
-        if given := cell.with_role("run"):
-            yield _given("Run", cell, given)
-        if cell not in claimed and (grid := cell.with_role("selection")):
-            yield _given("Static grid", cell, grid)
+        for kind, role in {"Run": "run", **({} if cell in claimed else {"Tuning of controls": "selection"})}.items():
+            yield from (replace(_given(kind, cell, of), title=name) for name, of in cell.paired_groups(role).items())
     controls = {of.cells[0]: of for of in findings.searches if of.is_control}
     for search in findings.searches:
         for cell in [] if search.is_control else search.cells:

@@ -89,6 +89,19 @@ class CellResults:
     def with_role(self, *roles: str) -> list[Series]:
         return [of for of in self.series if of.role in roles]
 
+    def paired_groups(self, role: str) -> dict[str, list[Series]]:
+        """By name, the largest sets of schedules that share a seed. Any two in a set can be compared."""
+        listed = self.with_role(role)
+        seeds = sorted({seed for of in listed for seed in of.runs})
+        on_seed = {seed: frozenset(of for of in listed if seed in of.runs) for seed in seeds}
+        largest = [of for of in dict.fromkeys(on_seed.values()) if not any(of < other for other in on_seed.values())]
+        groups = {}
+        for group in largest:
+            own = [seed for seed in seeds if on_seed[seed] <= group]
+            name = self.name if len(largest) == 1 else f"{self.name}, seeds {' '.join(map(str, own))}"
+            groups[name] = [of.on(own) for of in listed if of in group]
+        return groups
+
     def series_of(self, name: str, role: str, ids: Sequence[str]) -> Series:
         """Of one schedule's runs."""
         schedule = replace(self.runs[ids[0]][0].schedule, name=name)

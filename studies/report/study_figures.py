@@ -1,56 +1,86 @@
 """Figures of whole steps: the gains, the fit, and a search's progress."""
 
 import math
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, chain
 from typing import Any
 
-from dropout_decay.base.palette import COLOURS, GREY
+from dropout_decay.base.palette import COLOURS, GREY, line_style
 from dropout_decay.schedules.formula.frozen import FrozenFormula
+from dropout_decay.search.runs.rows import Comparison
+from dropout_decay.studies.claims.statistics import BETTER, DIVERGED, NO_EFFECT, TOO_FEW, WORSE
+from dropout_decay.studies.claims.summary import POOLED, hardest
 from dropout_decay.studies.report.figure import INK, Figure, Trace, axis, label, numbers
-from dropout_decay.studies.report.findings import Claim, SearchedCells
+from dropout_decay.studies.report.findings import Claim, SearchedCells, Tested
 
 _ROW_HEIGHT = 34
 _VERDICT_MARKERS = {
-    "better": {"color": COLOURS[0], "symbol": "circle"},
-    "no evidence of a gain": {"color": "#555555", "symbol": "square"},
-    "worse": {"color": COLOURS[1], "symbol": "triangle-left"},
+    BETTER: {"color": COLOURS[0], "symbol": "circle"},
+    NO_EFFECT: {"color": "#555555", "symbol": "square"},
+    TOO_FEW: {"color": "#555555", "symbol": "square-open"},
+    WORSE: {"color": COLOURS[1], "symbol": "triangle-left"},
 }
+
+
+def _forest_layout(title: str, ticks: Mapping[int, str], n_rows: int) -> dict[str, Any]:
+    labelled = {"tickvals": list(ticks), "ticktext": list(ticks.values()), "range": [n_rows - 0.3, -0.6]}
+    return {
+        "height": 110 + _ROW_HEIGHT * n_rows,
+        "xaxis": axis(title, rangemode="tozero", zeroline=True, zerolinecolor=INK),
+        "yaxis": axis("", showgrid=False, showline=False, ticks="", ticklabelstandoff=8, **labelled),
+    }
+
+
+def _intervals(name: str, points: Sequence[tuple[float, Comparison]], style: dict[str, Any]) -> Trace:
+    margins = numbers(of.high - of.gain for _, of in points)
+    bars = {"type": "data", "array": margins, "color": style["color"], "thickness": 1.8, "width": 4}
+    place = {"x": numbers(of.gain for _, of in points), "y": [row for row, _ in points], "error_x": bars}
+    hover = {"text": [label(of.control) for _, of in points], "hoverinfo": "x+name+text"}
+    return {"name": name, "mode": "markers", "marker": style | {"size": 9}, **place, **hover}
+
+
+def summary(tested: Sequence[Tested]) -> Figure:
+    by_candidate = [
+        {claim.subject: hardest(claim.comparisons) for claim in of.claims}
+        | ({POOLED: hardest(of.pooled)} if of.pooled else {})
+        for of in tested
+    ]
+    subjects = sorted(dict.fromkeys(chain(*by_candidate)), key=lambda subject: subject == POOLED)
+    data = []
+    for index, (of, found) in enumerate(zip(tested, by_candidate, strict=True)):
+        shift = 0.55 * ((index + 0.5) / len(tested) - 0.5)
+        points = [(subjects.index(subject) + shift, against) for subject, against in found.items()]
+        data.append(_intervals(label(of.label), points, line_style(index)["marker"]))
+    ticks = {row: "<b>pooled</b>" if subject == POOLED else label(subject) for row, subject in enumerate(subjects)}
+    caption = (
+        "Gain in final validation loss over the hardest of the tuned controls, with 95% intervals over paired seeds. "
+        "The pooled gain is over the one control that is hardest on average. Right of zero is better."
+    )
+    layout = _forest_layout("Gain over the hardest control (nats)", ticks, len(subjects))
+    return Figure("summary", caption, data, layout | {"height": layout["height"] + 8 * len(subjects) * len(tested)})
 
 
 def gains(claims: Sequence[Claim]) -> Figure:
     headings, ticks, by_seed = [], {}, []
-    by_verdict: dict[str, list[tuple[int, float, float]]] = {verdict: [] for verdict in _VERDICT_MARKERS}
-    row = 0
+    by_verdict: dict[str, list[tuple[float, Comparison]]] = {verdict: [] for verdict in _VERDICT_MARKERS}
+    row, has_rivals = 0, len({claim.candidate.label for claim in claims}) > 1
     for claim in claims:
-        text = f"<b>{label(claim.subject)}</b> ({claim.standing})"
+        text = f"{f'{label(claim.candidate.label)} on ' * has_rivals}<b>{label(claim.subject)}</b> ({claim.standing})"
         place = {"xref": "paper", "x": 0, "xanchor": "left", "y": row, "bgcolor": "white", "showarrow": False}
         headings.append({"text": text, "font": {"size": 12}, **place})
         for control, of in zip(claim.controls, claim.comparisons, strict=True):
             row += 1
-            ticks[row] = label(of.control) + ("" if of.verdict in by_verdict else "<br>(a run diverged)")
+            ticks[row] = label(of.control) + ("<br>(a run diverged)" if of.verdict == DIVERGED else "")
             by_seed += [(gain, row + 0.27) for gain in claim.candidate.gains_over(control)]
-            by_verdict.get(of.verdict, []).append((row, of.gain, of.high - of.gain))
+            by_verdict.get(of.verdict, by_verdict[TOO_FEW]).extend([(row, of)] * (of.verdict != DIVERGED))
         row += 1
     seeds = {"x": numbers(gain for gain, _ in by_seed), "y": [at for _, at in by_seed], "hoverinfo": "x"}
     marker = {"symbol": "line-ns", "size": 5, "line": {"color": GREY, "width": 1.2}}
     data: list[Trace] = [{"name": "one seed", "mode": "markers", "marker": marker, "legendrank": 2000, **seeds}]
-    for verdict, points in by_verdict.items():
-        if points:
-            rows, means, margins = zip(*points, strict=True)
-            style = _VERDICT_MARKERS[verdict]
-            bars = {"type": "data", "array": numbers(margins), "color": style["color"], "thickness": 1.8, "width": 4}
-            place = {"x": numbers(means), "y": list(rows), "error_x": bars, "hoverinfo": "x+name"}
-            data.append({"name": verdict, "mode": "markers", "marker": style | {"size": 9}, **place})
-    labelled = {"tickvals": list(ticks), "ticktext": list(ticks.values()), "range": [row - 0.3, -0.6]}
-    layout = {
-        "height": 110 + _ROW_HEIGHT * row,
-        "xaxis": axis("Gain over the control (nats)", rangemode="tozero", zeroline=True, zerolinecolor=INK),
-        "yaxis": axis("", showgrid=False, showline=False, ticks="", ticklabelstandoff=8, **labelled),
-        "annotations": headings,
-    }
+    data += (_intervals(name, points, _VERDICT_MARKERS[name]) for name, points in by_verdict.items() if points)
     caption = "Paired gains in final validation loss over each control, with 95% intervals. Right of zero is better."
-    return Figure("gains", caption, data, layout)
+    layout = _forest_layout("Gain over the control (nats)", ticks, row)
+    return Figure("gains", caption, data, layout | {"annotations": headings})
 
 
 def fit(frozen: FrozenFormula, searches: Sequence[SearchedCells]) -> Figure | None:
@@ -132,7 +162,8 @@ def progress(search: SearchedCells) -> Figure | None:
             "marker": {"color": COLOURS[1], "symbol": "star", "size": 13},
         },
     ]
-    caption = "Search progress. Compute counts a beginning that trials share once, and leaves out pruned trials."
+    whose = "the static control's search" if search.is_control else "the search"
+    caption = f"Progress of {whose}. Compute counts a beginning that trials share once, and leaves out pruned trials."
     # One wild trial would flatten the rest.
     spread = finite[3 * (len(finite) - 1) // 4] - finite[0]
     limits: dict[str, Any] = {}
@@ -142,7 +173,7 @@ def progress(search: SearchedCells) -> Figure | None:
     if len(finite) < len(losses):
         caption += f" Diverged: {len(losses) - len(finite):,}."
     layout = {
-        "xaxis": axis("Compute spent (whole runs)", rangemode="tozero", showgrid=False),
+        "xaxis": axis(f"Compute spent by {whose} (whole runs)", rangemode="tozero", showgrid=False),
         "yaxis": axis("Final validation loss (nats)", **limits),
     }
     return Figure("control-progress" if search.is_control else "progress", caption, data, layout)

@@ -210,9 +210,7 @@ def test_a_plugin_gives_commands_a_family_and_a_term(cli, workspace, tiny, tmp_p
     own = '[fit]\nforms = [["capacity", "first_stage"]]\n[search]\nfamily = "cosine"\noptions = { highest = 0.6 }'
     study.write_text(tiny.read_text().replace("[search]", own))
     assert "give its file as --plugin" in cli("search", study, status=2)
-    found = strict_json(cli("search", study, *plugin, "--stage-steps", 2, "--output-dir", "out", "--json"))["studies"][
-        0
-    ]
+    found = strict_json(cli("search", study, *plugin, "--batch-size", 1, "--output-dir", "out", "--json"))["studies"][0]
     first, last = found["params"]["first"], found["params"]["last"]
     assert found["schedule"]["dropout"] == pytest.approx([first, (first + last) / 2, last], abs=1e-6)
 

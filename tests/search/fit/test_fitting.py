@@ -4,7 +4,7 @@ import pytest
 
 from dropout_decay import InputError, fit, load_formula, schedule
 from dropout_decay.schedules.formula.terms import PUBLISHED
-from tests.support import PLANTED_CELLS, planted_table
+from tests.support import PLANTED_CELLS, any_rates, planted_table
 
 
 def formula(capacity, repetition, intercept):
@@ -83,16 +83,48 @@ TABLE = planted_table(PLANTED)
         (TABLE.assign(dropout=TABLE.run / 100), "Vary the rate between stages"),
         (TABLE.assign(val_loss=4.0), "hardly depends on the rates"),
         (TABLE.assign(val_loss=np.random.default_rng(0).normal(4, 0.01, len(TABLE))), "hardly depends on the rates"),
+        (TABLE.assign(sampled_tokens=TABLE.sampled_tokens // TABLE.stage), "must rise from stage to stage"),
+        (TABLE.assign(role=" CLAIM"), "a holdout's runs do not count"),
         (TABLE[TABLE.run < 3], "Run more trials"),
         (TABLE.assign(cell="all"), "Give each protocol its own cell name"),
         (pd.concat([TABLE, TABLE[:1].assign(val_loss=1.0)]), "differing rows for run 0, seed 1, stage 1"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_data_that_cannot_identify_the_formula_is_refused(fit_table, tmp_path, table, message):
     with pytest.raises(InputError, match=message):
         fit_table(table)
     assert not (tmp_path / "formula.json").exists()
+
+
+@pytest.mark.parametrize(("draw_rates", "loss"), [(any_rates, 6.93), (late_changes, 6.93), (steady_decays, 0.4)])
+@pytest.mark.parametrize("seed", range(2))
+def test_one_bad_run_is_named_and_does_not_move_the_fit(fit_table, draw_rates, loss, seed):
+    cells = [PLANTED_CELLS[index] for index in (0, 2, 4)]
+    table = planted_table(PLANTED, cells, n_runs=9, noise=0.003, seed=seed, scatter=0.02, draw_rates=draw_rates)
+    cell, run = np.random.default_rng(seed).integers([3, 9])
+    is_bad = (table.cell == f"planted/{cell}") & (table.run == run)
+    spoilt, without = fit_table(table.assign(val_loss=table.val_loss.mask(is_bad, loss))), fit_table(table[~is_bad])
+    assert spoilt.fitted == without.fitted
+    assert any(f"planted/{cell}: discounted run {run} on seed 1 ({loss:.3f})," in note for note in spoilt.notes)
+    assert not any("discounted" in note for note in without.notes)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("config.json", '{"hidden_size": 8}', "is not a frozen formula"),
+        ("formula.json", '{"content_hash": "", "format_version": 99}', "format version 99"),
+        ("holdout.json", "", "belongs to the jobs"),
+    ],
+)
+def test_a_file_that_is_not_our_formula_is_left_alone(tmp_path, name, content, message):
+    TABLE.to_parquet(tmp_path / "results.parquet")
+    (tmp_path / "runs.db").touch()
+    (tmp_path / name).write_text(content)
+    with pytest.raises(InputError, match=message):
+        fit(tmp_path / "results.parquet", tmp_path / name)
+    assert (tmp_path / name).read_text() == content
 
 
 def test_use_outside_the_fitted_range_is_noted(fit_table):

@@ -46,6 +46,7 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, text):
         (TABLE.assign(stage=TABLE.stage - 1), "stage must be a whole number from 1"),
         (TABLE.assign(ramp=2), "line 2: ramp must be from -1 to 1"),
         (TABLE.assign(varies_other_knobs=2), "varies_other_knobs must be True or False"),
+        (TABLE.assign(role="holdout"), "line 2: role must be one of run, search"),
         (TABLE.assign(format_version=2), "format version 2"),
     ],
 )

@@ -220,3 +220,10 @@ def test_a_blind_batch_spreads_over_early_and_late_stages(seed):
         search.study.sampler = GuidedSampler(ANCHORS, search.stages, search.start, seed=100 * seed + number)
         batch.append(ANCHORS.rates(search.study.ask(search.space).params, search.stages))
     assert np.ptp(batch, axis=0)[[0, 2, 4]].min() >= 0.1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_one_run_that_fell_back_to_chance_does_not_lead_the_search_astray(seed):
+    calls = itertools.count()
+    search = Search(seed=seed).run(16, lambda rates: 6.9 if next(calls) == 5 else final_loss(rates), batch=4)
+    assert search.study.best_value < 4.003

@@ -1,11 +1,17 @@
-import numpy as np
+import shlex
+from pathlib import Path
+
 import pandas as pd
 import pytest
 from scipy import stats
 
-from dropout_decay import fit, holdout
-from dropout_decay.studies.claims.statistics import paired_gain
-from dropout_decay.studies.commands.holdout import controls, rates_beyond
+from dropout_decay import fit, holdout, load_formula
+from dropout_decay.search.runs.ledger import Ledger
+from dropout_decay.search.runs.rows import CommandRow
+from dropout_decay.studies.claims.controls import CONTROLS
+from dropout_decay.studies.report.findings import read_findings
+from dropout_decay.studies.report.sections import plan_sections
+from tests.support import strict_json
 
 
 @pytest.fixture
@@ -22,7 +28,7 @@ def test_the_claim_rests_on_other_seeds_and_other_tokens_than_any_choice(calibra
     seeds = table.groupby("role").seed.agg(set)
     assert seeds["claim"] == {11, 12, 13}
     assert not seeds["claim"] & (seeds["search"] | seeds["selection"])
-    grid = table.query("role == 'selection'")
+    grid = table.query("role == 'selection' and schedule.str.match('static_[0-9]')")
     assert calibration.comparisons[0].control_dropout == (grid.dropout[grid.val_loss.idxmin()],) * 3
 
     claims = table.query("role == 'claim'").pivot(index="seed", columns="schedule", values="claim_loss")
@@ -43,7 +49,7 @@ def test_several_corpora_and_models_each_say_what_is_new(hold_out, workspace):
         (True, True, True),
     ]
     assert report.cells[0].novelty.description.startswith("not a holdout, but a calibration cell")
-    assert ["1x2x16: outside the range" in note for note in report.notes] == [True, True]
+    assert ["1x2x16/200/20: outside the range" in note for note in report.notes if "outside" in note] == [True, True]
 
 
 def test_shared_documents_are_found_under_any_name_and_format(hold_out, workspace, tmp_path):
@@ -82,43 +88,36 @@ def test_a_grid_whose_best_rate_is_at_its_edge_is_extended(hold_out, workspace):
     assert best == 0 or min(rates) < best < max(rates)
 
 
-@pytest.mark.parametrize(
-    ("best", "tried", "beyond"),
-    [
-        (0.1, [0.1], [0.05, 0.16]),
-        (0.2, [0.1, 0.2, 0.3], []),
-        (0.02, [0.02, 0.1], [0]),
-        (0, [0, 1], []),
-        (0.9, [0, 0.9], []),
-    ],
-)
-def test_rates_beyond_an_edge(best, tried, beyond):
-    assert rates_beyond(best, tried) == beyond
+def test_one_command_gives_a_table_and_a_figure_for_two_formulas_on_two_corpora_and_sizes(cli, tiny, workspace):
+    corpora = [workspace / name for name in ("second.txt", "third.txt")]
+    flags = ["--models", "1x2x16", "1x2x24", "--stage-steps", "2", "--seeds", "5", "6", "--output-dir", "out", "--json"]
+    report = strict_json(cli("holdout", "default", "published", "--study", tiny, "--corpus", *corpora, *flags))
+    assert [(of["candidate"], of["control"]) for of in report["comparisons"][:7]] == [
+        *(("default", name) for name in (*CONTROLS, "published")),
+        *(("published", name) for name in CONTROLS),
+    ]
+    table = pd.DataFrame(report["comparisons"]).groupby(["candidate", "control"]).gain.mean()
+    assert {(of["candidate"], of["control"]): of["gain"] for of in report["pooled"]} == pytest.approx(dict(table))
+    summary = next(of for of in plan_sections(read_findings(Path("out"))) if of.title == "Summary")
+    (table,), (figure,) = summary.tables, summary.figures
+    cells = [[corpus, model] for corpus in ("second", "third") for model in ("1x2x16", "1x2x24")] + [["pooled", ""]]
+    assert [row[:3] for row in table.rows] == [[name, *cell] for name in ("default", "published") for cell in cells]
+    assert [(trace["name"], len(trace["x"])) for trace in figure.data] == [("default", 5), ("published", 5)]
 
 
-def test_the_controls():
-    expected = [[0.2] * 5, [0.2] * 4 + [0], [0.4, 0.3, 0.2, 0.1, 0]]
-    assert np.allclose([control.dropout for control in controls(0.2, 5)], expected)
+def test_the_page_gives_commands_that_reproduce_each_attempt_elsewhere(cli, calibration, tiny, tmp_path, monkeypatch):
+    frozen, flags = load_formula(calibration.formula), ["--study", tiny, "--stage-steps", 2, "--output-dir", "out"]
+    first = []
+    for floor in (0.3, 0.4):
+        frozen.replace(formula=frozen.formula.replace(floor=floor)).save(tmp_path / "mine.json")
+        first.append(strict_json(cli("holdout", "mine.json", "fixed:0.2,0.1,0", *flags, "--json")))
+    assert [of["claim_seeds"] for of in first] == [[11, 12, 13], [2002, 2003, 2004]]
+    for number, (row, expected) in enumerate(zip(Ledger(Path("out")).all(CommandRow), first, strict=True)):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / f"cache{number}"))
+        again = strict_json(cli(*shlex.split(row.command)[1:], "--output-dir", f"again{number}", "--json"))
+        assert [of["gain"] for of in again["comparisons"]] == [of["gain"] for of in expected["comparisons"]]
 
 
-def test_intervals_cover_the_truth_and_seldom_name_a_false_winner():
-    rng = np.random.default_rng(0)
-    levels = rng.normal(4, 0.05, (4000, 1, 5))
-    results = [paired_gain(*pair) for pair in (levels + rng.normal(0, 0.005, (4000, 2, 5))).tolist()]
-    assert np.mean([of.low < 0 < of.high for of in results]) == pytest.approx(0.95, abs=0.012)
-    assert np.mean([of.verdict == "better" for of in results]) < 0.035
-
-
-@pytest.mark.parametrize(
-    ("control", "candidate", "verdict"),
-    [
-        ([5.0, 6.0, 7.0], [4.9, 5.89, 6.91], "better"),
-        ([4.9, 5.89, 6.91], [5.0, 6.0, 7.0], "worse"),
-        ([5.0, 6.0, 7.0], [4.999, 5.5, 6.999], "no evidence of a gain"),
-        ([5.0, 6.0], [5.0, 6.0], "no evidence of a gain"),
-        ([5.0], [4.0], "no evidence of a gain"),
-        ([np.inf, 5.0], [4.0, 4.0], "a run diverged"),
-    ],
-)
-def test_verdicts(control, candidate, verdict):
-    assert paired_gain(control, candidate).verdict == verdict
+def test_cells_that_would_have_one_name_are_named_by_what_differs(hold_out, workspace):
+    names = [hold_out(workspace / "third.txt", stage_steps=2, lr=lr).cells[0].cell for lr in (0.01, 0.003)]
+    assert names == ["third/1x2x32/200/2", "third/1x2x32/200/2/lr=0.003"]

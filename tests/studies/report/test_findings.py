@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 
-from dropout_decay import InputError, holdout, load_formula, load_results, load_study, run_search
+from dropout_decay import InputError, holdout, load_formula, load_results, load_study, run, run_search
 from dropout_decay.schedules.schedule import Schedule
 from dropout_decay.search.runs.ledger import Ledger
 from dropout_decay.search.runs.rows import ClaimRow, LabelRow
@@ -41,17 +41,19 @@ def line(figure, name):
 
 def test_a_calibration_is_reported_as_it_was_returned(calibration, calibrated):
     findings = read_findings(calibrated)
-    assert (findings.unfinished, findings.notes) == ([], calibration.notes)
+    assert (findings.unfinished, set(findings.notes)) == ([], {*calibration.notes, *calibration.fit.notes})
     assert [(of.leaders[0].number, of.leaders[0].loss, len(of.trials)) for of in findings.searches] == [
         (of.winner, of.winner_loss, of.trials) for of in calibration.studies
     ]
-    assert findings.held_out.formula == calibration.fit.fitted
+    assert findings.tested[0].formula == calibration.fit.fitted
     drawn = figures(calibrated)
     assert set(drawn) == {"gains", "fit", "rates", "static", "validation", "training", "difference", "progress"}
     marks = sorted((y, x) for trace in drawn["gains"].data[1:] for x, y in zip(trace["x"], trace["y"], strict=True))
     assert [x for _, x in marks] == pytest.approx([of.gain for of in calibration.comparisons], abs=1e-6)
     assert line(drawn["rates"], "formula")["y"] == pytest.approx(calibration.cells[0].dropout, abs=1e-6)
     assert line(drawn["static"], "formula")["y"] == pytest.approx([-calibration.comparisons[0].gain], abs=1e-6)
+    crosses = [trace["y"][0] for trace in drawn["difference"].data if trace["mode"] == "markers"]
+    assert crosses[0] == pytest.approx(-calibration.comparisons[0].gain, abs=1e-6)
     assert sorted(drawn["fit"].data[1]["x"]) == sorted(
         rate for of in calibration.studies for rate in of.schedule["dropout"]
     )
@@ -60,12 +62,13 @@ def test_a_calibration_is_reported_as_it_was_returned(calibration, calibrated):
 @pytest.mark.parametrize(
     ("numbers", "verdict", "corpus_is_new", "headline"),
     [
-        ((0.03, 0.01, 0.05), "better", True, "On held-out text, the formula beat the best static rate by 0.030 nats"),
+        ((0.03, 0.01, 0.05), "better", True, "On held-out text, the formula beat its hardest control, the best static"),
         ((0.03, 0.01, 0.05), "better", False, "On text that was not held out, the formula beat"),
         ((0.03, 0.01, 0.05), "better", None, "On text not verified as held out, the formula beat"),
-        ((0.02, -0.0002, 0.04), "no evidence of a gain", True, "rate: +0.020 nats (95% interval −0.00020 to 0.040)"),
-        ((0.02, None, None), "no evidence of a gain", True, "rate: +0.020 nats (one seed: no interval)"),
-        ((-0.03, -0.05, -0.01), "worse", True, "the formula lost to the best static rate: −0.030 nats"),
+        ((0.02, -0.0002, 0.04), "too few seeds", True, "rate: +0.020 nats (95% interval −0.00020 to 0.040)"),
+        ((0.02, None, None), "too few seeds", True, "rate: +0.020 nats (one seed: no interval)"),
+        ((0.002, -0.001, 0.005), "no effect", True, "had no effect beyond its hardest control"),
+        ((-0.03, -0.05, -0.01), "worse", True, "lost to its hardest control, the best static rate: −0.030 nats"),
         ((None, None, None), "a run diverged", True, "A run diverged, so the formula cannot be compared"),
     ],
 )
@@ -74,10 +77,11 @@ def test_the_headline_says_no_more_than_the_holdout_showed(calibrated, numbers, 
     values = {name: math.nan if of is None else of for name, of in zip(("gain", "low", "high"), numbers, strict=True)}
     first = replace(claim.comparisons[0], **values, verdict=verdict, is_holdout=bool(corpus_is_new))
     novelty = replace(claim.novelty, corpus_is_new=corpus_is_new)
-    ledger.add(replace(claim, comparisons=[first, *claim.comparisons[1:]], novelty=novelty), overwrite=True)
+    beaten = [replace(of, gain=0.1, verdict="better") for of in claim.comparisons[1:]]
+    ledger.add(replace(claim, comparisons=[first, *beaten], novelty=novelty), overwrite=True)
     found = words(calibrated).splitlines()[0]
     assert headline in found
-    assert ("no evidence" in found) == (verdict == "no evidence of a gain")
+    assert ("too few seeds" in found) == (verdict == "too few seeds")
 
 
 @pytest.mark.parametrize("content", ["", '{"format_version": 1', "[]", '{"format_version": 1, "comparisons": 3}'])
@@ -124,7 +128,7 @@ def test_a_search_that_went_on_no_longer_has_its_winner(calibrated, tiny, monkey
 def test_a_second_holdout_in_the_folder_is_told_from_the_first(calibrated, tiny, workspace):
     holdout("published", tiny, output_dir=calibrated, cache_dir=workspace / "cache", device="cpu")
     published = load_formula("published").formula
-    assert read_findings(calibrated).held_out.formula == published
+    assert [of.formula for of in read_findings(calibrated).tested] == [published, load_formula(calibrated).formula]
     assert words(calibrated).startswith("On text not verified as held out")
     assert list(plan_sections(read_findings(calibrated))[0].formulas.values()) == [
         f"dropout = {formula}" for formula in (published, load_formula(calibrated).formula)
@@ -142,18 +146,21 @@ def test_a_joint_search_over_shared_cells(workspace, tmp_path):
         (2, False, report.studies[0].winner),
         (2, True, report.studies[1].winner),
     ]
-    assert [claim.candidate.loss for claim in findings.joint] == [of.loss for of in report.comparisons]
-    assert words(report.output_dir).startswith("On the corpus that was searched, the joint schedule beat")
+    assert [claim.candidate.loss for claim in findings.claims] == [of.loss for of in report.comparisons]
+    assert words(report.output_dir).startswith(
+        "On the corpus that was searched, the joint schedule beat every control in"
+    )
     assert words(report.output_dir).count("leaves out the randomness of the searches") == 1
     assert findings.unfinished == []
-    assert {"progress", "control-progress"} <= set(figures(report.output_dir))
+    drawn = figures(report.output_dir)
+    assert ["static control" in drawn[name].caption for name in ("progress", "control-progress")] == [False, True]
 
 
 def test_a_control_at_the_end_of_its_range_is_noted(tiny, tmp_path, cli):
     study = load_study(tiny)
     search = study.search.replace(knobs={"lr": (1e-4, 2e-4)}, trials=8, leaders=0)
     report = run_search(study.replace(cells=(), search=search), output_dir=tmp_path / "out")
-    (note,) = (note for note in report.notes if "its best lr is at an end of its range (0.0002)" in note)
+    (note,) = (note for note in report.notes if "static control: its best" in note and "lr (0.0002)" in note)
     assert note in words(report.output_dir)
     assert note in cli("search", tmp_path / "out/study.resolved.toml", "--output-dir", "out")
 
@@ -186,6 +193,23 @@ def test_a_lucky_seed_does_not_make_a_rate_the_best(tmp_path):
     plant(tmp_path, statics(0.35), seeds=[1])
     assert "the best static rate, 0.2," in words(tmp_path)
     assert line(figures(tmp_path)["static"], "static rates")["y"] == [4.135, 4.125, 4.1475]
+
+
+def test_schedules_that_share_no_seed_are_not_ranked_together(tmp_path):
+    plant(tmp_path, [*statics(0.1), Schedule("early", BEST)], seeds=[20, 21])
+    plant(tmp_path, [*statics(0.1), Schedule("late", (0.1,) * 4 + (0,))], seeds=[1, 2])
+    assert "seeds 20 21: early ended at 4.2050 nats, 0.030 below" in words(tmp_path)
+    tables = [section.tables[0] for section in plan_sections(read_findings(tmp_path))]
+    assert [[row[0] for row in of.rows] for of in tables] == [["late", "static_0.1"], ["early", "static_0.1"]]
+
+
+def test_the_page_has_every_command_with_its_study_and_its_notes(tiny, tmp_path):
+    reports = [
+        run(tiny, stage_steps=1, dropout_rates=[0.1, 0.2], seeds=[seed], output_dir=tmp_path) for seed in (71, 72)
+    ]
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert page.count("dropout-decay run ") == 2 and "    71,\n" in page and "    72,\n" in page
+    assert all(of.notes and note in page for of in reports for note in of.notes)
 
 
 def test_a_diverged_run_is_marked_and_never_best(tmp_path):
