@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dropout_decay.base.errors import InputError
+from dropout_decay.model.protocol import LENGTHS
 from dropout_decay.schedules.formula.frozen import load_formula
 from dropout_decay.studies.commands.schedule import ScheduleReport, rates_for
 from dropout_decay.studies.config.overrides import Command, Resolved, StudySource, resolve
@@ -79,6 +80,7 @@ def fit(
     *,
     encoding: str = "utf-8-sig",
     forms: Sequence[Sequence[str]] | None = None,
+    knobs: Sequence[str] | None = None,
     columns: Any = (),
     sizes: Any = (),
 ) -> FitReport:
@@ -87,7 +89,9 @@ def fit(
     from dropout_decay.studies.commands.fit import run_fit
 
     paths = [Path(source).expanduser() for source in _listed(sources)]
-    return run_fit(paths, Path(out).expanduser(), TableLayout(encoding=encoding, columns=columns, sizes=sizes), forms)
+    return run_fit(
+        paths, Path(out).expanduser(), TableLayout(encoding=encoding, columns=columns, sizes=sizes), forms, knobs
+    )
 
 
 def holdout(
@@ -132,9 +136,22 @@ def dry_run(
     return estimate(command, *resolved, [] if formula is None else load_candidates(formula, resolved.study))
 
 
-def schedule(formula: str | Path, study: StudySource | None = None, **settings: Any) -> ScheduleReport:
-    """A formula's rates for a protocol. Nothing is trained, and torch is not imported."""
-    return rates_for(load_formula(formula), *resolve("run", study, **settings))
+def schedule(
+    formula: str | Path,
+    study: StudySource | None = None,
+    *,
+    params: float | None = None,
+    sampled_tokens: Any = None,
+    **settings: Any,
+) -> ScheduleReport:
+    """A formula's settings for a protocol, or for a model of `params`. It trains nothing, and imports no torch."""
+    for ours, theirs, given in (
+        ("models", "params", params),
+        *((of, "sampled_tokens", sampled_tokens) for of in LENGTHS),
+    ):
+        if settings.get(ours) is not None and given is not None:
+            raise InputError(f"Give {ours} or {theirs}, not both.")
+    return rates_for(load_formula(formula), *resolve("run", study, **settings), params, sampled_tokens)
 
 
 def prepare(study: StudySource | None = None, *, allow_short_corpus: bool = False, **settings: Any) -> PrepareReport:

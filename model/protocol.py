@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_serializer, model_validator
 
 from dropout_decay.base.errors import InputError
 from dropout_decay.base.files import content_hash
 from dropout_decay.base.record import Record, Whole
 from dropout_decay.schedules.knobs import Step, applied_knobs
 from dropout_decay.schedules.schedule import Schedule, Stage
+from dropout_decay.schedules.timeline import Timeline
 
 if TYPE_CHECKING:  # commands that only print should not wait for numpy
     import numpy as np
@@ -29,6 +30,7 @@ _FIRST_FIELDS = (
 MOST_STAGES = 100
 MOST_STEPS = 1_000_000
 FEWEST_TOKEN_IDS = 257
+LENGTHS = ("stage_steps", "epochs")
 
 Positive = Annotated[Whole, Field(gt=0)]
 Count = Annotated[Whole, Field(ge=0)]
@@ -43,6 +45,19 @@ def _distinct(seeds: tuple[int, ...]) -> tuple[int, ...]:
 
 
 Seeds = Annotated[tuple[Seed, ...], Field(min_length=1), AfterValidator(_distinct)]
+
+
+class _Steps(Record):
+    steps: tuple[Annotated[Positive, Field(le=MOST_STEPS)], ...] = Field(min_length=1, max_length=MOST_STAGES)
+
+
+def _one_or_each(given: Any) -> int | tuple[int, ...]:
+    """Stages of one length are stored as one number, however they were given."""
+    try:
+        steps = _Steps(steps=tuple(given) if isinstance(given, list | tuple) else (given,)).steps
+    except InputError as error:
+        raise ValueError(re.sub(r"steps( #1)?:? ", "", str(error))) from None
+    return steps[0] if len(set(steps)) == 1 else steps
 
 
 def unused_seeds(n_seeds: int, first: int, taken: Collection[int]) -> list[int]:
@@ -78,7 +93,7 @@ class ModelShape:
 
 
 class Protocol(Record):
-    """Staged training on an expanding prefix. The defaults are the reference protocol."""
+    """Staged training on a growing or a fixed prefix. The defaults are the reference protocol."""
 
     model: str = Field(default="12x8x320", description="[NAME=]LAYERSxHEADSxWIDTH")
     stream_token_caps: tuple[Positive, ...] = Field(
@@ -87,7 +102,13 @@ class Protocol(Record):
         max_length=MOST_STAGES,
         description="training tokens that each stage draws from",
     )
-    stage_steps: Positive = Field(default=1000, le=MOST_STEPS, description="optimizer steps per stage")
+    stage_steps: Annotated[int | tuple[int, ...], BeforeValidator(_one_or_each)] = Field(
+        default=1000, description="optimizer steps per stage: one number, or one for each stage"
+    )
+    epochs: float | None = Field(default=None, gt=0, description="in place of the steps: passes over the last cap")
+    sampling: Literal["replacement", "epochs"] | None = Field(
+        default=None, description="draw with replacement, or in shuffled epochs as --epochs does"
+    )
     batch_size: Positive = Field(default=16, description="sequences per step")
     block_size: Positive = Field(default=128, description="tokens per sequence")
     vocab_size: int = Field(
@@ -102,6 +123,35 @@ class Protocol(Record):
     trace_eval_batches: Count = Field(default=8, le=MOST_STEPS, description="batches at each trace point")
     log_every: Count = Field(default=500, description="steps between trace points; 0 for none")
 
+    def __init__(self, /, **fields: Any) -> None:
+        super().__init__(**fields)
+        if isinstance(given := fields.get("stage_steps"), list | tuple) and len(given) not in (1, self.n_stages):
+            raise InputError(f"stage_steps takes one number, or one for each of {self.n_stages} stages, not {given}.")
+        if self.epochs and "stage_steps" in fields:
+            raise InputError("Give epochs or stage_steps, not both.")
+        if self.epochs:
+            steps = self.epochs * self.stream_token_caps[-1] / self.tokens_per_step / self.n_stages
+            if not 0.5 < steps <= MOST_STEPS:
+                raise InputError(
+                    f"{self.epochs:g} epochs are {steps:.3g} steps a stage, and 1 to {MOST_STEPS:,} can be."
+                )
+            vars(self)["stage_steps"] = round(steps)
+
+    @model_serializer(mode="wrap")
+    def _as_given(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        return {
+            name: value for name, value in dump(self).items() if name != ("stage_steps" if self.epochs else "epochs")
+        }
+
+    def replace(self, **changes: Any) -> Self:
+        """Either way of giving the length of a run replaces the other."""
+        kept = {
+            name: of
+            for name, of in self.model_dump().items()
+            if not {name, *changes} >= set(LENGTHS) or name in changes
+        }
+        return type(self)(**kept | changes)
+
     @field_validator("model")
     @classmethod
     def _model_parses(cls, model: str) -> str:
@@ -111,8 +161,8 @@ class Protocol(Record):
     @model_validator(mode="after")
     def _sizes_agree(self) -> Self:
         caps = self.stream_token_caps
-        if any(later <= earlier for earlier, later in pairwise(caps)):
-            raise ValueError(f"stream_token_caps must rise from stage to stage, not {list(caps)}.")
+        if any(later < earlier for earlier, later in pairwise(caps)):
+            raise ValueError(f"stream_token_caps must rise from stage to stage, or stay equal, not {list(caps)}.")
         if caps[0] <= self.block_size:
             raise ValueError(f"the first cap ({caps[0]}) must exceed block_size ({self.block_size}).")
         if self.val_tokens // 2 <= self.block_size:
@@ -141,7 +191,19 @@ class Protocol(Record):
 
     @property
     def n_steps(self) -> int:
-        return self.n_stages * self.stage_steps
+        return self.timeline.n_steps
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        return Timeline(self.stage_steps, self.n_stages)
+
+    def steps_before(self, stage: int) -> int:
+        return self.timeline.end(stage) - self.timeline.length(stage)
+
+    @property
+    def shuffles(self) -> bool:
+        """Whether it draws in shuffled epochs."""
+        return self.sampling == "epochs" if self.sampling else self.epochs is not None
 
     def traces(self, step: int) -> bool:
         """Whether a trace point is taken once `step` steps are done."""
@@ -156,23 +218,25 @@ class Protocol(Record):
 
     @property
     def stages(self) -> tuple[Stage, ...]:
-        per_stage = self.stage_steps * self.tokens_per_step
+        per_step, ends = self.tokens_per_step, self.timeline.end
         return tuple(
-            Stage(self.params, cap, number * per_stage, number, self.n_stages)
+            Stage(self.params, cap, ends(number - 1) * per_step, number, self.n_stages, tokens_per_step=per_step)
             for number, cap in enumerate(self.stream_token_caps, 1)
         )
 
     def definition(self) -> dict[str, Any]:
-        return self.stable_fields(_FIRST_FIELDS)
+        steps = self.stage_steps if isinstance(self.stage_steps, int) else list(self.stage_steps)
+        fields = self.stable_fields(_FIRST_FIELDS, exclude=("epochs", "sampling")) | {"stage_steps": steps}
+        return fields | ({"sampling": "epochs"} if self.shuffles else {})
 
     def knob_values(self, schedule: Schedule, stage: int) -> dict[str, NDArray[np.float64]]:
         """Each applied knob at each step of a stage. This is all that the trainer and the cache know of a schedule."""
         import numpy as np
 
-        midpoints = np.arange(self.stage_steps) + 0.5
-        steps = Step(stage, self.stage_steps, midpoints, (stage * self.stage_steps + midpoints) / self.n_steps)
+        midpoints = np.arange(length := self.timeline.length(stage)) + 0.5
+        steps = Step(stage, length, midpoints, (self.steps_before(stage) + midpoints) / self.n_steps)
         values = {of.name: of.at_step(schedule, steps, getattr(self, of.name, None)) for of in applied_knobs()}
-        return {name: np.asarray(value) + np.zeros(self.stage_steps) for name, value in values.items()}
+        return {name: np.asarray(value) + np.zeros(length) for name, value in values.items()}
 
     @cached_property
     def fingerprint(self) -> str:

@@ -30,3 +30,19 @@ def batch_starts(seeds: Sequence[int], steps: range, batch_size: int, n_position
     """[steps, members, batch], uniform over `n_positions`, with replacement."""
     keys = derive(_step_keys(seeds, steps, purpose=1)[..., None], np.arange(batch_size, dtype=np.uint64))
     return (keys % np.uint64(n_positions)).astype(np.int64)
+
+
+def shuffled_starts(
+    seeds: Sequence[int], steps: range, batch_size: int, block_size: int, cap: int
+) -> NDArray[np.int64]:
+    """[steps, members, batch], in epochs. Each cuts the prefix into blocks from a new offset, and shuffles them."""
+    n_blocks = max(1, cap // block_size - 1)
+    draws = range(steps.start * batch_size, steps.stop * batch_size)
+    epochs = range(draws.start // n_blocks, (draws.stop - 1) // n_blocks + 1)
+    by_seed = {}
+    for seed in set(seeds):
+        keys = derive(_step_keys([seed], epochs, purpose=2), cap)
+        offsets = (keys % np.uint64(cap - n_blocks * block_size)).astype(np.int64)
+        starts = offsets + block_size * np.argsort(derive(keys, np.arange(n_blocks, dtype=np.uint64)))
+        by_seed[seed] = starts.ravel()[draws.start - epochs.start * n_blocks :][: len(draws)].reshape(-1, batch_size)
+    return np.stack([by_seed[seed] for seed in seeds], 1)

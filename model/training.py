@@ -76,7 +76,7 @@ def _train_stage(stack: Stack, runs: Sequence[Run], stage: int, advance: Advance
     knobs = {name: np.stack([values[name] for values in by_member], -1) for name in by_member[0]}
     trace_steps: list[int] = []
     traced: list[Tensor] = []
-    for step in stack.train(protocol.stage_steps, cap, **knobs):
+    for step in stack.train(protocol.timeline.length(stage), cap, **knobs):
         if protocol.traces(step):
             trace_steps.append(step)
             traced += map(loss_on, at_trace_points)
@@ -98,7 +98,7 @@ def train_stack(
     """Train `runs` together. `advance` is told of each step, with the number of runs that took it."""
     stack = Stack(protocol, [run.seed for run in runs], tokens, engine)
     if first := span.stages.start:
-        stack.restore([span.starts[run] for run in runs], first * protocol.stage_steps)
+        stack.restore([span.starts[run] for run in runs], protocol.steps_before(first))
     for stage in span.stages:
         yield [
             StageEnd(run, stage, losses, stack.export(member) if (run, stage) in span.exported else None)

@@ -47,11 +47,16 @@ class Knob:
     """The knob whose value at a step it changes. It then has no value at a step of its own."""
     curve: Callable[[Any, Schedule, Step], Any] | None = None
     """From the stage's value to a step's, if they differ."""
-    in_formula: bool = False
+    least: float | None = None
+    """If it has one, it is positive: a formula holds it as a power law, and takes smaller values for this one."""
     factor: float = 2.0
     """The step, as a multiple, by which a control's search moves it."""
     curvature: float = 0.1
-    """The sampler's first guess at how sharply the loss rises about its best value, where dropout has 1."""
+    """The first guess at how sharply the loss rises about its best value on `scaled`, where dropout has 1."""
+
+    def scaled(self, value: float) -> float:
+        """On the scale on which the loss is modelled."""
+        return value if self.least is None else math.log10(max(value, self.least))
 
     def allows(self, value: float) -> bool:
         is_excluded = (self.is_log_scaled and value == 0) or (self.excludes_high and value == self.high)
@@ -95,15 +100,15 @@ KNOBS = {
     knob.name: knob
     for knob in (
         # Each stage's mean rate, whatever else is set.
-        Knob("dropout", None, 0, 1, excludes_high=True, by_stage=True, curve=_rates_by_site, in_formula=True),
+        Knob("dropout", None, 0, 1, excludes_high=True, by_stage=True, curve=_rates_by_site, curvature=1.0),
         # The climb inside each stage: at 1 the rate goes from 0 to twice its mean, and at -1 the other way.
-        Knob("ramp", 0.0, -1, 1, modifies="dropout", in_formula=True, curvature=0.01),
+        Knob("ramp", 0.0, -1, 1, modifies="dropout", curvature=0.01),
         Knob("sites", (1.0,) * len(SITES), 0, parts=SITES, modifies="dropout", curvature=0.005),
-        Knob("lr", None, 0, is_log_scaled=True, curve=_warmed_and_cooled, factor=1.5, curvature=0.05),
+        Knob("lr", None, 0, is_log_scaled=True, curve=_warmed_and_cooled, least=1e-12, factor=1.5, curvature=0.2),
         # The shares of the run over which the learning rate rises from 0 and falls to 0.
-        Knob("warmup", 0.0, 0, 1, modifies="lr", factor=3, curvature=0.3),
-        Knob("cooldown", 0.0, 0, 1, modifies="lr", curvature=0.2),
-        Knob("weight_decay", None, 0, by_stage=True, curvature=1.2),
+        Knob("warmup", 0.0, 0, 1, modifies="lr", least=0.003, factor=3, curvature=0.01),
+        Knob("cooldown", 0.0, 0, 1, modifies="lr", least=0.02, curvature=0.05),
+        Knob("weight_decay", None, 0, by_stage=True, least=0.01, curvature=0.1),
     )
 }
 
@@ -111,3 +116,9 @@ KNOBS = {
 def applied_knobs() -> list[Knob]:
     """Those with a value at each step, which are all that a trainer is given."""
     return [knob for knob in KNOBS.values() if not knob.modifies]
+
+
+def formula_knobs() -> dict[str, Knob]:
+    """Those that a formula can hold. The batch size, in sequences, belongs to a protocol and not to a schedule."""
+    batch_size = Knob("batch_size", None, 0, is_log_scaled=True, least=1, curvature=0.05)
+    return {of.name: of for of in (*KNOBS.values(), batch_size) if of.least or of.name == "dropout"}

@@ -25,11 +25,16 @@ class Stage:
     n_stages: int
     difficulty: float | None = None
     """Of the corpus, where there is one at hand."""
+    tokens_per_step: int | None = None
 
 
 def sizes_of(stages: Sequence[Stage]) -> list[Stage]:
     """The stages, whatever their corpus."""
-    return [replace(stage, difficulty=None) for stage in stages]
+    return [replace(stage, difficulty=None, tokens_per_step=None) for stage in stages]
+
+
+def grows(stages: Sequence[Stage]) -> bool:
+    return stages[-1].unique_tokens > stages[0].unique_tokens
 
 
 def describe_knobs(definition: Mapping[str, Any]) -> str:

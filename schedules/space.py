@@ -1,10 +1,11 @@
 """A search space: a family of dropout schedules, and whichever other knobs are set or searched with it."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Any, Self, TypeVar
+from statistics import fmean
+from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -16,7 +17,6 @@ from dropout_decay.schedules.schedule import RATE_DECIMALS, Schedule, Stage
 
 # A number fixes a knob, and [low, high] searches it.
 Setting = Annotated[Bounds, BeforeValidator(lambda given: (given, given) if isinstance(given, int | float) else given)]
-Value = TypeVar("Value")
 _AT_EDGE = 0.02  # of a range
 
 
@@ -54,7 +54,11 @@ class ByStage(FamilyChoice):
 
 
 def _checked_knobs(given: Any) -> Any:
-    knobs = checked_table(given, {name: ByStage if of.by_stage else Setting for name, of in searchable_knobs().items()})
+    tables = (
+        [name for name, of in given.items() if isinstance(of, Mapping | ByStage)] if isinstance(given, Mapping) else []
+    )
+    types = {name: ByStage if of.by_stage and name in tables else Setting for name, of in searchable_knobs().items()}
+    knobs = checked_table(given, types)
     for end in (0, 1):
         _with_knobs("knobs", [0.0], {name: of[end] for name, of in knobs.items() if not isinstance(of, ByStage)})
     return knobs
@@ -65,6 +69,9 @@ KnobSettings = Annotated[dict[str, Any], BeforeValidator(_checked_knobs)]
 
 def _with_knobs(name: str, rates: Sequence[float], settings: Mapping[str, Any]) -> Schedule:
     knobs = dict(settings)
+    for name_, value in settings.items():
+        if name_ in KNOBS and KNOBS[name_].by_stage and not isinstance(value, list):
+            knobs[name_] = [value] * len(rates)
     for knob in filter(lambda knob: knob.parts, KNOBS.values()):
         knobs[knob.name] = [knobs.pop(part, 1.0) for part in knob.parts]
     highest = HIGHEST_RATE / max(Schedule(name, (), **knobs).sites)
@@ -90,28 +97,27 @@ class Space:
 
     @property
     def is_joint(self) -> bool:
-        """Whether there is more to a schedule than a formula holds."""
-        return bool(self.searched) or not all(searchable_knobs()[name].in_formula for name in self.knobs)
-
-    def _of_families(self, part: Callable[[Family], Mapping[str, Value]]) -> dict[str, Value]:
-        """Their parameters are named after their knobs."""
-        return {
-            f"{knob}_{key}": of for knob, choice in self.by_stage.items() for key, of in part(choice.chosen).items()
-        }
+        """Whether there is more to a schedule than its rates and a fixed ramp."""
+        return bool(self.searched) or bool(self.knobs.keys() - {"ramp"})
 
     def ranges(self, stages: Sequence[Stage]) -> dict[str, Range]:
-        return self.family.ranges(stages) | self.searched | self._of_families(lambda family: family.ranges(stages))
+        """A family's parameters are named after its knob, unless that is dropout."""
+        families = {knob: choice.chosen.ranges(stages) for knob, choice in self.by_stage.items()}
+        others = {f"{knob}_{key}": bounds for knob, ranges in families.items() for key, bounds in ranges.items()}
+        return self.family.ranges(stages) | self.searched | others
 
-    def nearest(self, rates: Sequence[float], stages: Sequence[Stage]) -> dict[str, float]:
-        """A trial with these rates, other knobs by stage that fall half as far, and the rest in mid-range."""
-        # Unlike dropout, weight decay still helps in the last stage.
-        halfway = [(max(rates) + rate) / 2 for rate in rates]
-        middles = {
-            name: math.sqrt(low * high) if is_log_scaled(name) else (low + high) / 2
-            for name, (low, high) in self.searched.items()
-        }
-        others = self._of_families(lambda family: family.nearest(halfway, stages))
-        return self.family.nearest(rates, stages) | middles | others
+    def nearest(self, start: Schedule, stages: Sequence[Stage]) -> dict[str, float]:
+        """The trial most like `start`. A knob that it lacks is in mid-range, or falls half as far as the rates."""
+        given, rates, values = start.definition(), start.dropout, {}
+        for name, bounds in self.searched.items():
+            middle = math.sqrt(bounds.low * bounds.high) if is_log_scaled(name) else sum(bounds) / 2
+            value = given.get(name, middle)
+            values[name] = bounds.clip(fmean(value) if isinstance(value, tuple) else value)
+        for name, of in self.by_stage.items():
+            # Unlike dropout, weight decay still helps in the last stage.
+            wanted = [at / of.scale for at in given[name]] if name in given else [(max(rates) + at) / 2 for at in rates]
+            values |= {f"{name}_{key}": value for key, value in of.chosen.nearest(wanted, stages).items()}
+        return self.family.nearest(rates, stages) | values
 
     def schedule(self, name: str, values: Mapping[str, float], stages: Sequence[Stage]) -> Schedule:
         def member(family: Family, prefix: str = "") -> list[float]:

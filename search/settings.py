@@ -1,7 +1,10 @@
 """How each cell is searched: the `[search]` table of a study file."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
+from statistics import fmean
 from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
@@ -9,9 +12,9 @@ from pydantic import Field, model_validator
 from dropout_decay.base.code_fingerprint import code_fingerprint
 from dropout_decay.model.protocol import Count, Positive, Seed, Seeds
 from dropout_decay.schedules.families import OWN_FAMILIES
-from dropout_decay.schedules.formula.frozen import load_formula
+from dropout_decay.schedules.formula.frozen import SHIPPED, load_formula
 from dropout_decay.schedules.formula.terms import Formula
-from dropout_decay.schedules.schedule import Schedule, Stage
+from dropout_decay.schedules.schedule import Schedule, Stage, grows
 from dropout_decay.schedules.space import FamilyChoice, KnobSettings, Space
 
 Sampler = Literal["guided", "tpe", "gp", "cmaes", "qmc", "grid", "random"]
@@ -70,7 +73,32 @@ class SearchSettings(FamilyChoice):
         return min(self.leaders, self.most_trials or self.leaders) * self.leader_seeds
 
     def first_schedule(self, stages: Sequence[Stage]) -> Schedule:
-        return self.space.schedule("trial_0", self.space.nearest(self.start_rates(stages), stages), stages)
+        return self.space.schedule("trial_0", self.space.nearest(self.start_schedule(stages), stages), stages)
+
+    @cached_property
+    def _start_recipe(self) -> Formula | None:
+        """Where the knobs other than dropout start."""
+        if self._start_formula and self._start_formula.knobs:
+            return self._start_formula
+        return load_formula("tuned").formula if self.space.is_joint and "tuned" in SHIPPED else None
+
+    def start_schedule(self, stages: Sequence[Stage]) -> Schedule:
+        rates, has_own_rates = self.start_rates(stages), bool(self.start) or self.family == "fitted"
+        if not (has_own_rates or grows(stages)):
+            rates = [fmean(rates)] * len(rates)
+        recipe = self._start_recipe.schedule(stages, "start") if self._start_recipe else Schedule("start", rates)
+        low, high = self.space.searched.get("lr", (0, math.inf))
+        # A range that leaves out the shipped learning rate is for a model unlike those that it was fitted on.
+        if not (self._start_recipe is self._start_formula or low <= (recipe.lr or low) <= high):
+            return Schedule("start", rates)
+        # A recipe's rates are low because its weight decay is high.
+        return recipe if "weight_decay" in self.knobs and not has_own_rates else replace(recipe, dropout=tuple(rates))
+
+    def start_facts(self, stages: Sequence[Stage]) -> dict[str, Any]:
+        """What a folder's search must keep to."""
+        knobs = self._start_formula.knob_values(stages) if self._start_formula else {}
+        return {"starting rates": self.start_rates(stages)} | {f"starting {name}": of for name, of in knobs.items()}
 
     def start_rates(self, stages: Sequence[Stage]) -> list[float]:
-        return self._start_formula.rates(stages) if self._start_formula else self.chosen.default_start(stages)
+        formula = self._start_formula
+        return formula.rates(stages) if formula and formula.coefficients else self.chosen.default_start(stages)

@@ -105,4 +105,5 @@ FORMAT_VERSION = 1
 
 def to_json(report: object) -> str:
     adapter: TypeAdapter[Any] = TypeAdapter(Any)
-    return adapter.dump_json({"format_version": FORMAT_VERSION, **adapter.dump_python(report)}, indent=2).decode()
+    content = {"format_version": FORMAT_VERSION, **adapter.dump_python(report), **getattr(report, "knobs", {})}
+    return adapter.dump_json(content, indent=2).decode()

@@ -62,14 +62,14 @@ def _experiment_work(study: Study, placement: Placement) -> Iterator[Work]:
         yield Work("run", study.open_corpus().name, protocol, n_runs, n_runs, schedules)
 
 
-def _search_work(study: Study) -> Iterator[Work]:
+def _search_work(study: Study, command: Command) -> Iterator[Work]:
     settings = study.search
     n_at_once = min(settings.batch, settings.most_trials or settings.batch) * len(settings.seeds)
     for corpus, protocol in study.search_cells():
         known = []
         with suppress(InputError):  # the start may need the corpus, which a dry run does not read
             known = [settings.first_schedule(protocol.stages)]
-        yield Work("search", corpus.name, protocol, search.planned_runs(study), n_at_once, known)
+        yield Work("search", corpus.name, protocol, search.planned_runs(study, command), n_at_once, known)
 
 
 def _holdout_work(study: Study, candidates: Sequence[Candidate]) -> Iterator[Work]:
@@ -90,7 +90,7 @@ def estimate(command: Command, study: Study, placement: Placement, candidates: S
         check_calibration(study)
     work = [
         *(_experiment_work(study, placement) if command == "run" else ()),
-        *(_search_work(study) if command in ("search", "calibrate") else ()),
+        *(_search_work(study, command) if command in ("search", "calibrate") else ()),
         *(_holdout_work(study, candidates) if command in ("holdout", "calibrate") else ()),
     ]
     engine, costs, cells = choose_engine(placement.device, placement.precision), {}, []

@@ -36,14 +36,17 @@ def _add_protocol(parser: Parser, *, models: bool = True) -> None:
     group = parser.add_argument_group("protocol (by default the study's, or else the reference one shown)")
     for name, field in Protocol.model_fields.items():
         flag, default = "--" + name.replace("_", "-"), field.default
-        text = f"{field.description} ({' '.join(map(str, default)) if isinstance(default, tuple) else default})"
+        shown = " ".join(map(str, default)) if isinstance(default, tuple) else default
+        text = f"{field.description}{'' if default is None else f' ({shown})'}"
         if name == "model":
             if models:
                 group.add_argument("--models", metavar="MODEL", help=text, **_LIST)
-        elif isinstance(default, tuple):
+        elif name == "sampling":
+            group.add_argument(flag, choices=["replacement", "epochs"], help=text)
+        elif isinstance(default, tuple) or name == "stage_steps":
             group.add_argument(flag, type=int, nargs="+", metavar="N", help=text)
         else:
-            group.add_argument(flag, type=type(default), metavar="N", help=text)
+            group.add_argument(flag, type=float if default is None else type(default), metavar="N", help=text)
 
 
 def _add_corpus(parser: Parser, several: str = "read as one corpus") -> None:
@@ -88,7 +91,7 @@ def _add_training(parser: Parser) -> None:
 
 
 def _build_parser() -> tuple[Parser, dict[str, Parser]]:
-    parser = Parser(prog="dropout-decay", description="Find dropout schedules for training on a growing corpus.")
+    parser = Parser(prog="dropout-decay", description="Find training schedules for language models with limited data.")
     parser.add_argument(
         "--version", action=_ShowVersions, nargs=0, default=argparse.SUPPRESS, help="print the versions in use"
     )
@@ -115,7 +118,7 @@ def _build_parser() -> tuple[Parser, dict[str, Parser]]:
         searching.add_argument("--trials", type=int, metavar="N", help="the budget of each cell")
         searching.add_argument("--minutes", type=float, metavar="N", help="the budget of all the cells' trials")
         searching.add_argument("--batch", type=int, metavar="N", help="trials of each cell that train at a time")
-        searching.add_argument("--start", metavar="FORMULA", help="the formula to start from (default: published)")
+        searching.add_argument("--start", metavar="FORMULA", help="default: published, or tuned for several knobs")
         searching.add_argument("--seed", type=int, metavar="N", help="the sampler's seed")
         searching.add_argument("--sampler", choices=SAMPLERS)
         if name == "calibrate":
@@ -129,6 +132,7 @@ def _build_parser() -> tuple[Parser, dict[str, Parser]]:
     fit.add_argument("--out", required=True, metavar="FILE", help="the formula's .json file")
     form_help = f"one candidate form, from: {', '.join(TERMS)}; repeat the flag for more"
     fit.add_argument("--terms", dest="forms", nargs="+", action="append", metavar="TERM", help=form_help)
+    fit.add_argument("--knobs", metavar="KNOB", help="those to fit (default: every one that the runs vary)", **_LIST)
     columns_help = "a table's own heading for one of our columns, or a heading for each stage"
     fit.add_argument("--columns", metavar="NAME=HEADING,...", help=columns_help, **_LIST)
     sizes_help = (
@@ -163,8 +167,12 @@ def _build_parser() -> tuple[Parser, dict[str, Parser]]:
     for keeping in (holdout, run):
         keeping.add_argument("--keep-weights", action="store_true", help="save the final models, for `inspect`")
 
-    schedule = command("schedule", "print a formula's rates for a protocol")
+    schedule = command("schedule", "print a formula's settings for a protocol")
     schedule.add_argument("formula", metavar="FORMULA", help=formula_help)
+    other = schedule.add_argument_group("a model that is not ours")
+    other.add_argument("--params", type=float, metavar="N", help="its parameters, embeddings included")
+    sampled_help = "the tokens trained on by each stage's end, or in all; --batch-size and --block-size give its batch"
+    other.add_argument("--sampled-tokens", type=float, nargs="+", metavar="N", help=sampled_help)
     _add_corpus(schedule, "needed only by a formula with a difficulty term")
 
     prepare = command("prepare", "build a token cache")

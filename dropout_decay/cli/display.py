@@ -161,10 +161,14 @@ def calibration(report: CalibrationReport) -> None:
 
 def schedule(report: ScheduleReport) -> None:
     print(report.formula.equations, end="\n\n")
-    table(
-        ["model", "params", *(f"{cap:,}" for cap in report.stream_token_caps)],
-        ([of.model, f"{of.params:,}", *(f"{rate:.3f}" for rate in of.dropout)] for of in report.models),
-    )
+    rows = [
+        [of.model, f"{of.params:,}", *[knob] * bool(report.knobs), *(f"{value:{form}}" for value in values)]
+        for of in report.models
+        for knob, given in ({"dropout": of.dropout} | of.knobs).items()
+        for form, values in [(".3f" if knob == "dropout" else ".4g", given if isinstance(given, list) else [given])]
+        if given is not None
+    ]
+    table(["model", "params", *["knob"] * bool(report.knobs), *(f"{cap:,}" for cap in report.stream_token_caps)], rows)
     notes(report.notes)
 
 
@@ -205,8 +209,8 @@ def estimate(report: Estimate) -> None:
 _MOST_CELLS_SHOWN = 8
 
 
-def _span(interval: Interval) -> str:
-    return f"{interval.low:.2f}-{interval.high:.2f}"
+def _span(interval: Interval, form: str) -> str:
+    return "-".join(f"{end:.0f}" if end >= 100 else format(end, form) for end in (interval.low, interval.high))
 
 
 def _forms(summary: FitSummary) -> None:
@@ -230,14 +234,24 @@ def _intervals(summary: FitSummary) -> None:
         ["term", "coefficient", "95% interval"],
         ([name, f"{of.estimate:.3f}", f"{of.low:.3f} to {of.high:.3f}"] for name, of in summary.coefficients.items()),
     )
-    *cells, reference = summary.rates
-    shown = cells[:_MOST_CELLS_SHOWN]
-    table(
-        ["cell", "95% intervals of its rates, by stage"],
-        ([cell.name, " ".join(map(_span, cell.rates))] for cell in (*shown, reference)),
+    shown = (
+        summary.rates
+        if len(summary.rates) <= _MOST_CELLS_SHOWN + 1
+        else (*summary.rates[:_MOST_CELLS_SHOWN], summary.rates[-1])
     )
-    if len(cells) > len(shown):
-        print(f"The file has those of the other {len(cells) - len(shown)} cells.\n")
+    rows = [
+        [
+            cell.name,
+            *[knob] * bool(cell.knobs),
+            " ".join(_span(of, ".2f" if knob == "dropout" else ".2g") for of in spans),
+        ]
+        for cell in shown
+        for knob, spans in {"dropout": cell.rates, **cell.knobs}.items()
+        if spans
+    ]
+    table(["cell", *["knob"] * bool(shown[0].knobs), "95% intervals, by stage"], rows)
+    if n_others := len(summary.rates) - len(shown):
+        print(f"The file has those of the other {n_others} cells.\n")
 
 
 def fit(report: FitReport) -> None:
@@ -248,7 +262,7 @@ def fit(report: FitReport) -> None:
     if report.summary:
         _forms(report.summary)
         _intervals(report.summary)
-        cell = report.summary.next_cell
+    if cell := report.summary and report.summary.next_cell:
         print(
             f"The cell that would teach most next: {cell.params:,} params, a first cap of {cell.first_cap:,}, and "
             f"{cell.steps_factor:g} times the steps of {cell.like} ({cell.tokens_per_stage:,} tokens a stage)."

@@ -16,7 +16,7 @@ from dropout_decay.model.gpt import passes
 from dropout_decay.model.gpt.kernels.interface import ADAM_BETAS, NOISE_LEVELS, Dropout, Kernels, Update
 from dropout_decay.model.gpt.passes import Weights, initial_weights
 from dropout_decay.model.protocol import Protocol
-from dropout_decay.model.randomness import batch_starts, dropout_keys
+from dropout_decay.model.randomness import batch_starts, dropout_keys, shuffled_starts
 from dropout_decay.schedules.knobs import SITES
 
 
@@ -66,7 +66,7 @@ class Stack:
         self.grads, self.means, self.squares = self.working.zeros(), self.master.zeros(), self.master.zeros()
 
         # A captured graph reads and writes these in place.
-        planned = min(PLANNED_STEPS, protocol.stage_steps)
+        planned = min(PLANNED_STEPS, max(protocol.timeline.lengths))
         self._starts = torch.zeros(planned, members, protocol.batch_size, dtype=torch.int64, device=device)
         self._keys = torch.zeros(planned, members, dtype=torch.int64, device=device)
         self._factors = torch.zeros(planned, len(SITES) + 3, members, device=device)
@@ -133,7 +133,12 @@ class Stack:
             np.sqrt(1 - ADAM_BETAS[1] ** counts),
         )
         keys = dropout_keys(self.seeds, steps)
-        starts = batch_starts(self.seeds, steps, self.protocol.batch_size, cap - self.protocol.block_size)
+        if (protocol := self.protocol).shuffles:
+            begun = protocol.steps_before(protocol.stream_token_caps.index(cap))  # a new prefix begins a new epoch
+            since = range(steps.start - begun, steps.stop - begun)
+            starts = shuffled_starts(self.seeds, since, protocol.batch_size, protocol.block_size, cap)
+        else:
+            starts = batch_starts(self.seeds, steps, protocol.batch_size, cap - protocol.block_size)
         self._starts[: len(steps)] = torch.from_numpy(starts)
         self._keys[: len(steps)] = torch.from_numpy(keys.view(np.int64))
         with np.errstate(over="ignore"):  # an absurd learning rate is left to diverge

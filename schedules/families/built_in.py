@@ -58,7 +58,7 @@ def parse_anchor_decay(text: str, caps: Sequence[int]) -> Schedule:
     name, _, listed = (part.strip() for part in text.rpartition(":"))
     try:
         pairs = (anchor.split("=") for anchor in listed.split(","))
-        anchors = sorted((int(cap), float(rate)) for cap, rate in pairs)
+        anchors = sorted(((int(cap), float(rate)) for cap, rate in pairs), key=lambda anchor: anchor[0])
     except ValueError:
         anchors = []
     if not name or not anchors:

@@ -4,10 +4,10 @@ import base64
 import json
 import math
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from pydantic import model_validator
 
@@ -15,7 +15,7 @@ from dropout_decay.base.errors import InputError
 from dropout_decay.base.files import check_format_version, content_hash, read_settings, write_text
 from dropout_decay.base.record import Record
 from dropout_decay.schedules.formula.terms import BUILT_IN_TERMS, PUBLISHED, Formula, term_values
-from dropout_decay.schedules.schedule import Stage
+from dropout_decay.schedules.schedule import Stage, grows
 
 
 class Interval(Record):
@@ -30,6 +30,7 @@ class RateIntervals(Record):
     name: str
     rates: tuple[Interval, ...]
     """By stage."""
+    knobs: dict[str, tuple[Interval, ...]] = {}  # noqa: RUF012
 
 
 class FormScore(Record):
@@ -54,16 +55,20 @@ class NextCell(Record):
 class FitSummary(Record):
     forms: tuple[FormScore, ...]
     coefficients: dict[str, Interval]
+    """Dropout's under their terms' names, and another knob's under KNOB.TERM."""
     rates: tuple[RateIntervals, ...]
     """Of each fitted cell, then of the reference protocol."""
-    next_cell: NextCell
+    next_cell: NextCell | None = None
 
 
 FORMAT_VERSION = 2
 # As near as 2,048 is to 2,000 is no extrapolation.
 _NEAR_ENOUGH = 1.05
-_SHIPPED_FOLDER = Path(__file__).with_name("shipped")
-SHIPPED = ("published", *sorted(path.stem for path in _SHIPPED_FOLDER.glob("*.json")))
+_ONLY_GROWING = (
+    'This corpus is fixed, but the formula has seen only growing ones, and would lose to a static rate. Use "tuned".'
+)
+SHIPPED_FOLDER = Path(__file__).with_name("shipped")
+SHIPPED = ("published", *sorted(path.stem for path in SHIPPED_FOLDER.glob("*.json")))
 # The published formula has no record of its fit, so the models and stages of its experiments stand in.
 _PUBLISHED_STAGES = [
     Stage(params, 250_000 * 2**index, 2_048_000 * (index + 1), index + 1, 5)
@@ -132,6 +137,8 @@ class FrozenFormula(Provenance):
     explained_variance: float | None = None
     summary: FitSummary | None = None
     versions: dict[str, str] = {}  # noqa: RUF012
+    holdouts: tuple[dict[str, Any], ...] = ()
+    """The comparisons that a shipped formula was released with."""
     own_terms: dict[str, tuple[float, ...]] = {}  # noqa: RUF012
     """What each of a user's terms gave in the cells' stages, since the file cannot hold its code."""
 
@@ -151,12 +158,28 @@ class FrozenFormula(Provenance):
 
     def notes_for(self, stages: Sequence[Stage], subject: str) -> list[str]:
         """All that a user of the formula in these stages should be told."""
-        return self.extrapolation_notes(stages, subject)
+        notes, formula = self.extrapolation_notes(stages, subject), self.formula
+        if not self.fits(stages):
+            notes.append(f"{subject}: {_ONLY_GROWING}")
+        if not formula.coefficients:
+            notes.append(f"{subject}: the formula holds no dropout rate, so a run under it has none.")
+        if batch_size := formula.knob_values(stages).get("batch_size"):
+            notes.append(f"{subject}: its other settings are for a batch size of {batch_size}, which is yours to set.")
+        return notes
+
+    def fits(self, stages: Sequence[Stage]) -> bool:
+        """Not if they repeat a fixed corpus, and it has seen only growing ones."""
+        has_only_grown = bool(self.input_ranges) and all(grows(cell.stages) for cell in self.cells)
+        return grows(stages) or stages[-1].sampled_tokens <= stages[-1].unique_tokens or not has_only_grown
+
+    def check_fits(self, stages: Sequence[Stage]) -> None:
+        if not self.fits(stages):
+            raise InputError(_ONLY_GROWING)
 
     def extrapolation_notes(self, stages: Sequence[Stage], subject: str) -> list[str]:
         """A note if `stages` take any input outside the range that was fitted."""
         phrases, basis = [], "fitted" if self.cells else "tested"
-        for name, (low, high) in input_ranges(stages).items():
+        for name, (low, high) in input_ranges(stages, self.formula.terms).items():
             fitted_low, fitted_high = self.input_ranges.get(name, (low, high))
             if low * _NEAR_ENOUGH < fitted_low or high > fitted_high * _NEAR_ENOUGH:
                 phrases.append(f"{name} is {_span(low, high)}, {basis} on {_span(fitted_low, fitted_high)}")
@@ -176,14 +199,21 @@ def _span(low: float, high: float) -> str:
     return " to ".join(ends)
 
 
-def input_ranges(stages: Sequence[Stage]) -> dict[str, tuple[float, float]]:
+def input_ranges(stages: Sequence[Stage], terms: Collection[str] = ()) -> dict[str, tuple[float, float]]:
+    """`stages` are of one run, or of several one after another."""
     inputs: dict[str, list[float]] = {
         "params": [stage.params for stage in stages],
         "unique_tokens": [stage.unique_tokens for stage in stages],
         "params / unique_tokens": [stage.params / stage.unique_tokens for stage in stages],
         "sampled_tokens / unique_tokens": [stage.sampled_tokens / stage.unique_tokens for stage in stages],
     }
-    return {name: (min(values), max(values)) for name, values in inputs.items()}
+    if "log-batch" in terms:
+        inputs["tokens_per_step"] = [stage.tokens_per_step for stage in stages if stage.tokens_per_step]
+    if "log-params" in terms or "log-tokens" in terms:
+        lasts = [(stages[at + 1 - of.number], of) for at, of in enumerate(stages) if of.number == of.n_stages <= at + 1]
+        inputs["total_tokens"] = [last.sampled_tokens for _, last in lasts]
+        inputs["last_prefix / first_prefix"] = [last.unique_tokens / first.unique_tokens for first, last in lasts]
+    return {name: (min(values), max(values)) for name, values in inputs.items() if values}
 
 
 def formula_name(source: str | Path) -> str:
@@ -196,7 +226,7 @@ def load_formula(source: str | Path) -> FrozenFormula:
     """Read a shipped name, a formula file, or the output folder that holds one."""
     if source == "published":
         return FrozenFormula(formula=PUBLISHED, input_ranges=input_ranges(_PUBLISHED_STAGES))
-    path = _SHIPPED_FOLDER / f"{source}.json" if source in SHIPPED else Path(source).expanduser()
+    path = SHIPPED_FOLDER / f"{source}.json" if source in SHIPPED else Path(source).expanduser()
     path = path / "formula.json" if path.is_dir() else path
     try:
         content = read_settings(path, json.loads)

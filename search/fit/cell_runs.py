@@ -1,6 +1,6 @@
 """One cell's finished runs, as the fit sees them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
@@ -25,14 +25,19 @@ class CellRuns:
     corpus: str
     labels: NDArray[np.str_]
     """For messages."""
+    knobs: dict[str, Floats] = field(default_factory=dict)
+    """The others that are fitted, each [runs, stages]."""
 
     def only(self, is_kept: NDArray[np.bool_]) -> Self:
         arrays = {name: getattr(self, name)[is_kept] for name in ("rates", "seeds", "final_losses", "labels")}
-        return replace(self, **arrays)
+        return replace(self, **arrays, knobs={name: values[is_kept] for name, values in self.knobs.items()})
 
     @property
     def is_enough(self) -> bool:
-        return min(len(np.unique(self.rates, axis=0)), self.n_contrasts + 1) >= FEWEST_SCHEDULES
+        return (
+            min(len(np.unique(np.hstack([self.rates, *self.knobs.values()]), axis=0)), self.n_contrasts + 1)
+            >= FEWEST_SCHEDULES
+        )
 
     @property
     def difficulty(self) -> float | None:

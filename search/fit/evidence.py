@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, compress
+from itertools import chain, compress, filterfalse
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +10,16 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from dropout_decay.base.errors import InputError
-from dropout_decay.schedules.formula.frozen import CellRecord, CorpusRecord, Look, pack_hashes, unpack_hashes
+from dropout_decay.schedules.formula.frozen import (
+    SHIPPED_FOLDER,
+    CellRecord,
+    CorpusRecord,
+    Look,
+    load_formula,
+    pack_hashes,
+    unpack_hashes,
+)
+from dropout_decay.schedules.knobs import formula_knobs
 from dropout_decay.schedules.schedule import Stage
 from dropout_decay.search.fit.cell_runs import FEWEST_SCHEDULES, CellRuns
 from dropout_decay.search.fit.sweeps import TableLayout
@@ -24,6 +33,7 @@ _SEARCH_ROLES = ("search", "confirm")
 # Fitting on a holdout's runs would spend it, and a control belongs to a joint search.
 _UNUSED_ROLES = ("selection", "claim", "control")
 _TOO_FEW = f"{{}}: left out, with fewer than {FEWEST_SCHEDULES} different schedules on one seed."
+_FEWEST_VALUES = 3
 _RUN_COLUMNS = ["source", "cell", "run", "seed"]
 
 
@@ -34,6 +44,11 @@ class Evidence:
     corpora: list[CorpusRecord] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     ramp: float = 0.0
+    varied: list[str] = field(default_factory=list)
+    """The knobs in which the runs differ."""
+    constants: dict[str, float] = field(default_factory=dict)
+    asked: list[str] = field(default_factory=list)
+    """Those of both that the formula is to hold."""
     cell_names: set[str] = field(default_factory=set)
     """With those that were left out."""
     looks: list[Look] = field(default_factory=list)
@@ -59,22 +74,62 @@ def _label(rows: pd.DataFrame, column: str) -> str | None:
     return next((str(value) for value in values if value != ""), None)
 
 
-def _comparable(table: pd.DataFrame, notes: list[str]) -> tuple[pd.DataFrame, float]:
-    """The runs that differ only in their stages' mean rates, and the ramp that they share."""
-    optional = table.reindex(columns=["varies_other_knobs", "ramp"]).astype(float).fillna(0)
-    is_plain = optional["varies_other_knobs"] == 0
-    if not is_plain.any():
-        raise InputError("Every run varies more than its dropout rates. Add a search of dropout alone, and fit on it.")
+def _varied_knobs(table: pd.DataFrame) -> list[str]:
+    """Those that take three values or more in half the cells, which is the least that can show a best one."""
+    counts = (
+        table.groupby(["source", "cell", "stage"])[list(formula_knobs())].nunique().groupby(["source", "cell"]).max()
+    )
+    return [str(name) for name in counts if (counts[name] >= _FEWEST_VALUES).mean() >= 0.5]
+
+
+def _constant_knobs(table: pd.DataFrame, varied: Collection[str]) -> dict[str, float]:
+    """Those that every run sets to one value, which the others' best values then rest on."""
+    definitions = table["definition"].astype("string").fillna("") if "definition" in table else None
+    return {
+        name: float(table[name].iloc[0])
+        for name in formula_knobs().keys() - set(varied)
+        if table[name].nunique(dropna=False) == 1 and table[name].iloc[0] > 0
+        if name == "dropout" or (definitions is not None and definitions.str.contains(f'"{name}"').all())
+    }
+
+
+def _choose_knobs(table: pd.DataFrame, asked: Collection[str] | None, evidence: Evidence) -> pd.DataFrame:
+    """Settle which knobs are fitted, and return the runs that differ in nothing else."""
+    varied = _varied_knobs(table)
+    constants = _constant_knobs(table, varied)
+    for name in set(asked or ()) - {*varied, *constants, *(["dropout"] * int(table["dropout"].notna().any()))}:
+        raise InputError(
+            f"The runs do not vary {name}: it must take {_FEWEST_VALUES} values or more in half the cells."
+        )
+    if not varied and table["dropout"].isna().all():
+        raise InputError(f"The runs vary none of {', '.join(formula_knobs())}. Name such a column with --columns.")
     is_new_run = ~table.duplicated(_RUN_COLUMNS)
-    ramp = float(min(optional["ramp"][is_plain & is_new_run].mode(), key=abs, default=0.0))
-    has_ramp = optional["ramp"] == ramp
-    for is_left_out, reason in (
-        (~is_plain, "vary more than their dropout rates"),
-        (is_plain & ~has_ramp, f"have another ramp than the most common, {ramp:g}"),
-    ):
-        if n_runs := (is_left_out & is_new_run).sum():
-            notes.append(f"Left out {n_runs} runs that {reason}.")
-    return table[is_plain & has_ramp], ramp
+
+    def keep(is_kept: "pd.Series[bool]", reason: str) -> pd.DataFrame:
+        if n_runs := (~is_kept & is_new_run[is_kept.index]).sum():
+            evidence.notes.append(f"Left out {n_runs} runs that {reason}.")
+        return table[is_kept]
+
+    if set(asked or (*varied, *constants)) <= {"dropout"}:
+        varied, constants = ["dropout"], {}
+        if (table := keep(table["varies_other_knobs"].fillna(0) == 0, "vary more than their dropout rates")).empty:
+            raise InputError("Every run varies more than its dropout rates. Fit those knobs too, with --knobs.")
+    evidence.varied, evidence.constants, evidence.asked = varied, constants, list(asked or (*varied, *constants))
+    for name in varied:
+        table = keep(
+            table[name].notna().groupby([table[of] for of in _RUN_COLUMNS]).transform("all"), f"have no {name}"
+        )
+        for value in filterfalse(formula_knobs()[name].allows, table[name].unique()):
+            raise InputError(
+                f"{name} must be {formula_knobs()[name].rule}, not {value:g}. Mend it, or drop the column."
+            )
+    for name in sorted(formula_knobs().keys() - set(varied)):
+        usual = table.groupby(["source", "cell", "stage"])[name].transform(lambda of: of.mode().min())
+        is_usual = (table[name].isna() | (table[name] == usual)).groupby([table[of] for of in _RUN_COLUMNS])
+        table = keep(is_usual.transform("all"), f"have another {name} than is most common in their cells")
+    ramps = table["ramp"].fillna(0)
+    evidence.ramp = float(min(ramps[is_new_run[table.index]].mode(), key=abs, default=0.0))
+    return keep(ramps == evidence.ramp, f"have another ramp than the most common, {evidence.ramp:g}")
 
 
 def _difficulty(name: str, rows: pd.DataFrame) -> float | None:
@@ -87,7 +142,7 @@ def _difficulty(name: str, rows: pd.DataFrame) -> float | None:
     return float(values.min())
 
 
-def _cell_runs(name: str, corpus: str, rows: pd.DataFrame, notes: list[str]) -> CellRuns | None:
+def _cell_runs(name: str, corpus: str, rows: pd.DataFrame, varied: Sequence[str], notes: list[str]) -> CellRuns | None:
     stages = rows[["stage", *_STAGE_COLUMNS]].drop_duplicates().sort_values("stage")
     if stages["stage"].tolist() != list(range(1, len(stages) + 1)):
         raise InputError(
@@ -99,12 +154,15 @@ def _cell_runs(name: str, corpus: str, rows: pd.DataFrame, notes: list[str]) -> 
             f"Cell {name} has sampled_tokens of {stages['sampled_tokens'].tolist()}, which must rise from stage to "
             "stage: each counts all the tokens since the run began. Add up those of the stages so far."
         )
-    losses = rows[["source", "run", "seed", "stage", "dropout", "val_loss"]].drop_duplicates()
+    others = [knob for knob in varied if knob != "dropout"]
+    rows = rows if "dropout" in varied else rows.assign(dropout=0.0)
+    losses = rows[["source", "run", "seed", "stage", "dropout", *others, "val_loss"]].drop_duplicates()
     if len(repeated := losses[losses.duplicated(["source", "run", "seed", "stage"])]):
         run, seed, stage = repeated.iloc[0][["run", "seed", "stage"]]
         raise InputError(f"Cell {name} has differing rows for run {run}, seed {seed}, stage {stage}. Remove one.")
     wide = losses.pivot(index=["source", "run", "seed"], columns="stage")
-    table = np.column_stack([wide.index.get_level_values("seed"), wide["dropout"], wide["val_loss", len(stages)]])
+    settings = [wide[knob] for knob in ("dropout", *others)]
+    table = np.column_stack([wide.index.get_level_values("seed"), *settings, wide["val_loss", len(stages)]])
     is_finished = np.isfinite(table).all(1)
     if not is_finished.all():
         notes.append(f"{name}: left out {np.sum(~is_finished)} of {len(table)} runs as diverged or unfinished.")
@@ -112,20 +170,14 @@ def _cell_runs(name: str, corpus: str, rows: pd.DataFrame, notes: list[str]) -> 
     table, places = np.unique(table[is_finished], axis=0, return_index=True)
     names = rows.reindex(columns=["run", "schedule"]).dropna().set_index("run")["schedule"].to_dict()
     labels = np.array([f"{names.get(run, f'run {run}')} on seed {seed}" for _, run, seed in wide.index])
-    difficulty = _difficulty(name, rows)
+    difficulty, batches = _difficulty(name, rows), rows["tokens_per_step"].dropna().unique()
     stage_facts = tuple(
-        Stage(params, unique_tokens, sampled_tokens, number, len(stages), difficulty)
-        for number, params, unique_tokens, sampled_tokens in stages.to_numpy().tolist()
+        Stage(params, unique, sampled, number, len(stages), difficulty, int(batches[0]) if len(batches) == 1 else None)
+        for number, params, unique, sampled in stages.to_numpy().tolist()
     )
-    cell = CellRuns(
-        name,
-        stage_facts,
-        table[:, 1:-1],
-        table[:, 0].astype(np.int64),
-        table[:, -1],
-        corpus,
-        labels[is_finished][places],
-    )
+    rates, *values = np.split(table[:, 1:-1], len(settings), axis=1)
+    outcomes = table[:, 0].astype(np.int64), table[:, -1], corpus, labels[is_finished][places]
+    cell = CellRuns(name, stage_facts, rates, *outcomes, dict(zip(others, values, strict=True)))
     if not cell.is_enough:
         notes.append(_TOO_FEW.format(name))
         return None
@@ -147,8 +199,13 @@ def _one_for_each_text(corpora: Sequence[CorpusRecord]) -> list[CorpusRecord]:
     return merged
 
 
-def gather(sources: Sequence[Path], layout: TableLayout | None = None, only: Collection[str] | None = None) -> Evidence:
-    """`only` keeps the search trials of those cells."""
+def gather(
+    sources: Sequence[Path],
+    layout: TableLayout | None = None,
+    only: Collection[str] | None = None,
+    knobs: Collection[str] | None = None,
+) -> Evidence:
+    """`only` keeps the search trials of those cells. By default, `knobs` are all that the runs vary."""
     evidence, frames = Evidence(), []
     known_corpora: dict[str | None, CorpusRecord] = {}
     for index, source in enumerate(sources):
@@ -158,6 +215,11 @@ def gather(sources: Sequence[Path], layout: TableLayout | None = None, only: Col
             known_corpora |= {row.fingerprint: row.record for row in ledger.all(CorpusRow)}
             evidence.looks += (row.look for row in ledger.all(LookRow))
             evidence.search_notes += (note for of in ledger.all(SearchRow) if not of.is_control for note in of.notes)
+        elif not source.exists() and (recorded := SHIPPED_FOLDER / f"{source}.parquet").is_file():
+            frame = read_results(recorded)
+            # A corpus that its cells read to several lengths is recorded once.
+            by_name = {corpus.name: corpus for corpus in load_formula(str(source)).corpora}
+            known_corpora |= dict(zip(frame["corpus_fingerprint"], frame["corpus"].map(by_name), strict=True))
         else:
             frame = read_results(source, layout, evidence.notes)
         if "role" in frame:
@@ -168,7 +230,12 @@ def gather(sources: Sequence[Path], layout: TableLayout | None = None, only: Col
             raise InputError(f"{source} holds no finished runs to fit on; a holdout's runs do not count.")
         frames.append(frame.assign(source=index))
 
-    table, evidence.ramp = _comparable(pd.concat(frames, ignore_index=True), evidence.notes)
+    table, numeric = (
+        pd.concat(frames, ignore_index=True),
+        [*formula_knobs(), "ramp", "varies_other_knobs", "tokens_per_step"],
+    )
+    table[numeric] = table.reindex(columns=numeric).astype(float)
+    table = _choose_knobs(table, knobs, evidence)
     evidence.cell_names = set(table["cell"])
     # Losses compare across sources only where fingerprints show the same tokens and protocol.
     prints = table.reindex(columns=["corpus_fingerprint", "protocol_fingerprint"]).astype("string").fillna("")
@@ -182,7 +249,7 @@ def gather(sources: Sequence[Path], layout: TableLayout | None = None, only: Col
             fingerprint=fingerprint,
             identity=_label(rows, "corpus_identity"),
         )
-        if (cell := _cell_runs(str(name), corpus.name, rows, evidence.notes)) is None:
+        if (cell := _cell_runs(str(name), corpus.name, rows, evidence.varied, evidence.notes)) is None:
             continue
         evidence.cells.append(cell)
         evidence.corpora += [] if corpus in evidence.corpora else [corpus]

@@ -8,12 +8,13 @@ import numpy as np
 from dropout_decay.base.errors import InputError
 from dropout_decay.base.versions import versions
 from dropout_decay.schedules.formula.frozen import FitSummary, FrozenFormula, input_ranges, own_term_values
-from dropout_decay.schedules.formula.terms import Form, term_values
-from dropout_decay.schedules.schedule import Stage
+from dropout_decay.schedules.formula.terms import Form, Formula, term_values
+from dropout_decay.schedules.schedule import Stage, grows
 from dropout_decay.search.fit.cell_runs import FEWEST_SCHEDULES, CellRuns
 from dropout_decay.search.fit.corrections import SurfaceFit
 from dropout_decay.search.fit.evidence import Evidence
 from dropout_decay.search.fit.outliers import Surface, find_outliers
+from dropout_decay.search.fit.recipe import fit_recipe
 from dropout_decay.search.fit.regression import BUILT_IN_FORMS, choose_form
 from dropout_decay.search.fit.surfaces import QuadraticModel
 from dropout_decay.search.fit.uncertainty import Bootstrap
@@ -63,13 +64,16 @@ def obstacle(form: Form, cells: Sequence[Sequence[Stage]]) -> str | None:
 _LEAST_EXPLAINED = 0.3
 _N_RESAMPLES = 400
 _SEED = 0
+_TOO_FEW_RUNS = f"No cell has {FEWEST_SCHEDULES} or more different finished schedules on one seed. Run more trials."
+_NO_SIGNAL = (
+    "Final loss hardly depends on the rates in these results, beyond its noise, so they cannot identify the "
+    "coefficients. Run more trials, or use smaller caps or more steps per stage, so that the model overfits."
+)
 
 
 def _check_runs(cells: Sequence[CellRuns]) -> None:
     if not cells:
-        raise InputError(
-            f"No cell has {FEWEST_SCHEDULES} or more different finished schedules on one seed. Run more trials."
-        )
+        raise InputError(_TOO_FEW_RUNS)
     check_design([cell.stages for cell in cells])
     if all(len(cell.stages) > 1 and not np.ptp(cell.rates, axis=1).any() for cell in cells):
         raise InputError(
@@ -94,40 +98,52 @@ def _first_surfaces(cells: Sequence[CellRuns]) -> list[Surface]:
     return [partial(lambda depth, quadratic, runs: depth * quadratic(runs.rates), *pair) for pair in pairs]
 
 
-def fit_formula(evidence: Evidence, forms: Sequence[Form] | None = None) -> tuple[FrozenFormula, list[str]]:
-    """The best of `forms`, or of the built-in ones, and notes on what was left out."""
-    try:
-        _check_runs(evidence.cells)
-        evidence.discount(find_outliers(evidence.cells, _first_surfaces))
-        _check_runs(cells := evidence.cells)
-    except InputError as error:
-        raise InputError("\n".join([str(error), *evidence.notes])) from None
+def _fit_dropout(evidence: Evidence, forms: Sequence[Form] | None) -> tuple[Formula, float, FitSummary]:
+    _check_runs(evidence.cells)
+    evidence.discount(find_outliers(evidence.cells, _first_surfaces))
+    _check_runs(cells := evidence.cells)
     candidates, notes = _identifiable(forms, cells)
-    is_flat = all(np.abs(cell.contrasts(cell.final_losses) / cell.weights).max() < 1e-9 for cell in cells)
-    if is_flat or (fit := SurfaceFit(cells)).explained_variance < _LEAST_EXPLAINED:
-        raise InputError(
-            "Final loss hardly depends on the rates in these results, beyond its noise, so they cannot identify the "
-            "coefficients. Run more trials, or use smaller caps or more steps per stage, so that the model overfits."
-        )
+    evidence.notes += notes
+    if (fit := SurfaceFit(cells)).explained_variance < _LEAST_EXPLAINED:
+        raise InputError(_NO_SIGNAL)
     rng = np.random.default_rng(_SEED)
     resampled = fit.resample(_N_RESAMPLES, rng)
     regression, scores = choose_form(candidates, fit.surfaces, resampled)
     bootstrap = Bootstrap(regression, resampled, rng)
-    frozen = FrozenFormula(
-        formula=regression.formula(evidence.ramp),
-        input_ranges=input_ranges([stage for cell in cells for stage in cell.stages]),
-        explained_variance=fit.explained_variance,
-        summary=FitSummary(
-            forms=tuple(scores),
-            coefficients=bootstrap.coefficients(),
-            rates=bootstrap.rates(),
-            next_cell=bootstrap.next_cell(),
-        ),
+    summary = FitSummary(
+        forms=tuple(scores),
+        coefficients=bootstrap.coefficients(),
+        rates=bootstrap.rates(),
+        next_cell=bootstrap.next_cell(),
+    )
+    return regression.formula(evidence.ramp), fit.explained_variance, summary
+
+
+def fit_formula(evidence: Evidence, forms: Sequence[Form] | None = None) -> FrozenFormula:
+    """The best of `forms`, or of the built-in ones. What was left out goes into the evidence's notes."""
+    has_fixed = any(len(cell.stages) > 1 and not grows(cell.stages) for cell in evidence.cells)
+    try:
+        if not evidence.cells:
+            raise InputError(_TOO_FEW_RUNS)
+        if all(np.abs(cell.contrasts(cell.final_losses) / cell.weights).max() < 1e-9 for cell in evidence.cells):
+            raise InputError(_NO_SIGNAL)
+        if forms and "dropout" not in evidence.varied:
+            raise InputError("--terms are those of dropout, which these runs do not vary. Leave them out.")
+        fit = fit_recipe if has_fixed or evidence.asked != ["dropout"] else _fit_dropout
+        formula, explained_variance, summary = fit(evidence, forms)
+        if explained_variance < _LEAST_EXPLAINED:
+            raise InputError(_NO_SIGNAL)
+    except InputError as error:
+        raise InputError("\n".join([str(error), *evidence.notes])) from None
+    return FrozenFormula(
+        formula=formula,
+        input_ranges=input_ranges([stage for cell in evidence.cells for stage in cell.stages], formula.terms),
+        explained_variance=explained_variance,
+        summary=summary,
         versions=versions(),
         cells=tuple(evidence.records),
         corpora=tuple(evidence.corpora),
         looks=tuple(dict.fromkeys(evidence.looks)),
         notes=tuple(evidence.search_notes),
-        own_terms=own_term_values(regression.form, evidence.records),
+        own_terms=own_term_values(formula.terms, evidence.records),
     )
-    return frozen, [*evidence.notes, *notes]

@@ -15,7 +15,20 @@ from dropout_decay.schedules.knobs import KNOBS
 
 SIZES = ("params", "unique_tokens", "sampled_tokens")
 KNOB_COLUMNS = (*(name for name, knob in KNOBS.items() if not knob.parts), "batch_size")
-_NAMEABLE = ("cell", "run", "seed", "stage", *SIZES, *KNOB_COLUMNS, "val_loss", "corpus", "role", "state", "difficulty")
+_NAMEABLE = (
+    "cell",
+    "run",
+    "seed",
+    "stage",
+    *SIZES,
+    *KNOB_COLUMNS,
+    "val_loss",
+    "corpus",
+    "role",
+    "state",
+    "difficulty",
+    "tokens_per_step",
+)
 _BY_STAGE = ("dropout", "weight_decay", "unique_tokens", "sampled_tokens")
 _USUAL_NAMES = {"run": ("number", "id"), "lr": ("learning_rate",), "dropout": ("rate",)}
 _PREFIXES = re.compile(r"^(params_|user_attrs_|config[._]|summary[._])(?=.)")

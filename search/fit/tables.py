@@ -19,10 +19,10 @@ from dropout_decay.search.fit.sweeps import KNOB_COLUMNS, TableLayout, as_result
 from dropout_decay.search.runs.results import FORMAT_VERSION
 from dropout_decay.search.runs.rows import Role
 
-REQUIRED = ("cell", "run", "seed", "stage", "params", "unique_tokens", "sampled_tokens", "dropout", "val_loss")
+REQUIRED = ("cell", "run", "seed", "stage", "params", "unique_tokens", "sampled_tokens", "val_loss")
 _COUNTS = ("stage", "params", "unique_tokens", "sampled_tokens")
-_FRACTIONS = ("dropout", "val_loss", "difficulty", "ramp")
-_OPTIONAL_NUMBERS = ("difficulty", "ramp", "varies_other_knobs")
+_FRACTIONS = ("val_loss", "difficulty", *(name for name in KNOB_COLUMNS if name != "batch_size"))
+_OPTIONAL_NUMBERS = ("difficulty", "varies_other_knobs", "tokens_per_step", *KNOB_COLUMNS)
 _TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _NO_VALUE = {"", "nan", "na", "n/a", "#n/a", "null", "none", "-"}
 _GROUPED = re.compile(r"\d{1,3}([,.' ])\d{3}(?:\1\d{3})*")
@@ -105,6 +105,7 @@ def read_results(path: Path, layout: TableLayout | None = None, notes: list[str]
     if "format_version" in frame:
         for version in _numbers(path, frame["format_version"]).dropna().unique():
             check_format_version(path, int(version), FORMAT_VERSION)
+    has_rates = "dropout" in frame
     frame = frame.assign(**{name: math.nan for name in _OPTIONAL_NUMBERS if name not in frame})
     for name in dict.fromkeys(("seed", *_COUNTS, *_FRACTIONS, *_OPTIONAL_NUMBERS)):
         frame[name] = _numbers(path, frame[name])
@@ -114,9 +115,10 @@ def read_results(path: Path, layout: TableLayout | None = None, notes: list[str]
         **{name: (_texts(frame[name]) != "", "given") for name in ("cell", "run")},
         "seed": (frame["seed"] % 1 == 0, "a whole number"),
         **{name: ((frame[name] >= 1) & (frame[name] % 1 == 0), "a whole number from 1") for name in _COUNTS},
-        "dropout": (frame["dropout"].between(0, 1, inclusive="left"), "at least 0 and below 1"),
+        "dropout": (frame["dropout"].between(0, 1, inclusive="left") | (not has_rates), "at least 0 and below 1"),
         "val_loss": (frame["val_loss"] != -math.inf, "a loss"),
         "difficulty": (frame["difficulty"].abs() != math.inf, "finite"),
+        "tokens_per_step": (frame["tokens_per_step"].fillna(1).between(1, 2**62), "1 or more"),
         "ramp": (frame["ramp"].fillna(0).between(-1, 1), "from -1 to 1"),
         "varies_other_knobs": (frame["varies_other_knobs"].fillna(0).isin([0, 1]), "True or False"),
     }

@@ -35,8 +35,8 @@ class Bootstrap:
         self._parameters = regression.bounded(even + stretch * (reweighted - regression.parameters))
 
     def coefficients(self) -> dict[str, Interval]:
-        intervals = _intervals(self._regression.parameters[0], self._parameters)
-        return dict(zip(self._regression.form, intervals[:-2], strict=True))
+        found = intervals(self._regression.parameters[0], self._parameters)
+        return dict(zip(self._regression.form, found[:-2], strict=True))
 
     def rates(self) -> tuple[RateIntervals, ...]:
         """Of each fitted cell, then of the reference protocol."""
@@ -44,7 +44,7 @@ class Bootstrap:
         for name, stages in self._protocols():
             values = self._values(stages)
             fitted, drawn = (clamped_rates(values, of)[:, 0] for of in (self._regression.parameters, self._parameters))
-            rates.append(RateIntervals(name=name, rates=_intervals(fitted[0], drawn)))
+            rates.append(RateIntervals(name=name, rates=intervals(fitted[0], drawn)))
         return tuple(rates)
 
     def next_cell(self) -> NextCell:
@@ -87,7 +87,7 @@ class Bootstrap:
         return np.asarray(slopes.T @ slopes)
 
 
-def _intervals(estimates: Floats, drawn: Floats) -> tuple[Interval, ...]:
+def intervals(estimates: Floats, drawn: Floats) -> tuple[Interval, ...]:
     lows, highs = np.percentile(drawn, _PERCENTILES, axis=0, method="weibull")
     return tuple(
         Interval(estimate=estimate, low=min(low, estimate), high=max(high, estimate))

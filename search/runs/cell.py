@@ -21,7 +21,11 @@ from dropout_decay.search.runs.rows import CellRow
 
 
 def cell_name(corpus_name: str, protocol: Protocol) -> str:
-    return f"{corpus_name}/{protocol.shape.name}/{protocol.stream_token_caps[0]}/{protocol.stage_steps}"
+    caps, steps = protocol.stream_token_caps, protocol.stage_steps
+    prefix = f"{caps[0]}{'-fixed' * (len(caps) > 1 and caps[0] == caps[-1])}"
+    return (
+        f"{corpus_name}/{protocol.shape.name}/{prefix}/{steps if isinstance(steps, int) else '-'.join(map(str, steps))}"
+    )
 
 
 def record_corpus(

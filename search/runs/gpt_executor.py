@@ -191,7 +191,7 @@ class _RunTree:
         # Relatives stand together, so that a task too large to branch in memory at once splits between them.
         waiting = sorted(self.task.runs.items(), key=lambda item: (item[1].seed, self.keys[item[1]]))
         size = max(1, int(_HOST_MEMORY_SHARE * psutil.virtual_memory().available / (2 * self.state_bytes)))
-        step_work = self.task.stage_work / self.protocol.stage_steps
+        step_work = self.task.stage_work * self.protocol.n_stages / self.protocol.n_steps
 
         def advance(n_runs: int) -> None:
             progress.advance(n_runs * step_work)

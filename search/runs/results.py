@@ -53,6 +53,7 @@ def result_rows(ledger: Ledger) -> list[Columns]:
             "params": stage.params,
             "unique_tokens": stage.unique_tokens,
             "sampled_tokens": stage.sampled_tokens,
+            "tokens_per_step": stage.tokens_per_step or math.nan,
             **dict(_knob_columns(entry.run.schedule, cell, index)),
             "val_loss": entry.losses.val[index],
             "train_loss": entry.losses.train[index],

@@ -12,7 +12,7 @@ from optuna.distributions import BaseDistribution
 from dropout_decay.base.errors import InputError
 from dropout_decay.base.files import content_hash
 from dropout_decay.schedules.families.family import Range
-from dropout_decay.schedules.schedule import Stage
+from dropout_decay.schedules.schedule import Schedule, Stage
 from dropout_decay.schedules.space import Space
 from dropout_decay.search.samplers.base import distributions_of
 from dropout_decay.search.samplers.guided import GuidedSampler
@@ -36,7 +36,7 @@ class Samplers:
     settings: SearchSettings
     space: Space
     stages: Sequence[Stage]
-    centre: Sequence[float]
+    centre: Schedule
     study_key: str
 
     def _seed(self, *purpose: int) -> int:
@@ -79,7 +79,7 @@ class Samplers:
             # The guided belief is about one cell's loss, so a shared search is left to Optuna's GP.
             case "guided" if settings.scope == "cell":
                 if ranges == self.space.family.ranges(self.stages):
-                    return GuidedSampler(self.space.family, self.stages, self.centre, seed=seed)
+                    return GuidedSampler(self.space.family, self.stages, self.centre.dropout, seed=seed)
                 return JointSampler(self.space, self.stages, self.centre, seed=seed)
             case "guided" | "gp":
                 return samplers.GPSampler(seed=seed, n_startup_trials=settings.batch)

@@ -1,6 +1,7 @@
 """The default sampler: the most expected improvement for each stage that must be trained."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from optuna import Study
@@ -9,8 +10,8 @@ from optuna.trial import FrozenTrial
 
 from dropout_decay.base.errors import InputError
 from dropout_decay.schedules.families.family import Family, Range
-from dropout_decay.schedules.knobs import HIGHEST_RATE
-from dropout_decay.schedules.schedule import RATE_DECIMALS, Stage
+from dropout_decay.schedules.knobs import HIGHEST_RATE, KNOBS, formula_knobs
+from dropout_decay.schedules.schedule import RATE_DECIMALS, Schedule, Stage
 from dropout_decay.search.samplers.base import History, RangesSampler
 from dropout_decay.search.samplers.belief import Floats, Prior, positions, shared_stages
 
@@ -70,9 +71,8 @@ _N_CLIMBS, _N_CLIMBERS = 2, 4
 _N_ROUNDS = 3
 _MOST_OF_THE_WAY = 0.95
 
-_FORMULA_VOTE = 0.25
+_START_VOTE = 0.25
 _NEAR = 0.4  # decades of the formula's two ratios
-_START_RATES = Range(0.0, HIGHEST_RATE)
 
 
 class GuidedSampler(RangesSampler):
@@ -184,28 +184,30 @@ class GuidedSampler(RangesSampler):
 
 
 def neighbour_start(
-    start_rates: Sequence[float],
-    stages: Sequence[Stage],
-    neighbours: Sequence[tuple[Sequence[Stage], Sequence[float], Sequence[float]]],
-) -> list[float]:
-    """The formula's rates, corrected by how far other cells' best rates lay from their formula's.
+    start: Schedule, stages: Sequence[Stage], neighbours: Sequence[tuple[Sequence[Stage], Schedule, Schedule]]
+) -> Schedule:
+    """The start, corrected by how far other cells' best schedules lay from their starts, knob by knob.
 
-    Each neighbour is (its stages, its formula's rates, its best rates). Nearer cells count for more.
+    Each neighbour is (its stages, its start, its best schedule). Nearer cells count for more.
     """
 
-    def along_run(values: Sequence[float] | Floats) -> Floats:
-        return np.interp(positions(len(stages)), positions(len(values)), values)
+    def along_run(values: Any) -> Floats:
+        return np.asarray(np.interp(positions(len(stages)), positions(np.size(values)), np.atleast_1d(values)))
 
     def pressures(of: Sequence[Stage]) -> Floats:
-        ratios = np.log10(
-            [[stage.params / stage.unique_tokens, stage.sampled_tokens / stage.unique_tokens] for stage in of]
-        )
+        ratios = np.log10([[at.params / at.unique_tokens, at.sampled_tokens / at.unique_tokens] for at in of])
         return np.array([along_run(column) for column in ratios.T])
 
-    # A best run is a noisy guide, so the formula keeps a vote, and decides alone where no cell is near.
-    total, correction = _FORMULA_VOTE, np.zeros(len(stages))
-    for their_stages, formula_rates, best_rates in neighbours:
-        distance = np.sqrt(np.mean((pressures(their_stages) - pressures(stages)) ** 2))
-        weight = 1 / (1 + (distance / _NEAR) ** 2) ** 2
-        total, correction = total + weight, correction + weight * along_run(np.subtract(best_rates, formula_rates))
-    return [_START_RATES.clip(rate) for rate in (correction / total + start_rates).tolist()]
+    distances = [np.sqrt(np.mean((pressures(theirs) - pressures(stages)) ** 2)) for theirs, *_ in neighbours]
+    weights = [1 / (1 + (distance / _NEAR) ** 2) ** 2 for distance in distances]
+    moved = start.definition()
+    for name in moved.keys() & formula_knobs().keys():
+        knob, scaled = KNOBS[name], np.vectorize(KNOBS[name].scaled, otypes=[float])
+        misses = [along_run(scaled(getattr(best, name)) - scaled(getattr(own, name))) for _, own, best in neighbours]
+        # A best run is a noisy guide, so the start keeps a vote, and decides alone where no cell is near.
+        values = scaled(moved[name]) + sum(map(np.multiply, weights, misses), along_run(0)) / (
+            _START_VOTE + sum(weights)
+        )
+        values = np.minimum(10**values, knob.high) if knob.least else values.clip(0, HIGHEST_RATE / max(start.sites))
+        moved[name] = values.tolist() if knob.by_stage else float(values[0])
+    return Schedule(start.name, **moved)

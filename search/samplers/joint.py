@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 from optuna import Study
@@ -10,51 +11,65 @@ from optuna.trial import FrozenTrial
 from scipy.linalg import block_diag
 from scipy.optimize import least_squares
 
-from dropout_decay.schedules.schedule import Stage
+from dropout_decay.schedules.schedule import Schedule, Stage
 from dropout_decay.schedules.space import Space, is_log_scaled, on_search_scale, searchable_knobs
 from dropout_decay.search.samplers.base import History, RangesSampler
-from dropout_decay.search.samplers.belief import Floats, Prior
+from dropout_decay.search.samplers.belief import Floats, Prior, positions
 
-# A knob's `curvature` is per squared change of its value on the scale that it is searched on, or for a knob by stage,
-# of the square root of its share of the highest value in reach. docs/sampler.md says how they were chosen.
 # Weight decay stands in for dropout, and a higher learning rate makes the same decay act faster.
-_DECAY_WITH_RATES, _DECAY_WITH_LR = 0.35, 0.35
-_DECAY_SPREAD = 2.0  # over the rates': no formula says where its optimum lies
-_LEVEL_SPREAD = 1.7  # over that of a search of rates alone: the formula knows nothing of the other knobs
-_SHARE_OF_RANGE = 0.3  # the standard deviation of another knob's optimum
+_DECAY_WITH_RATES, _DECAY_WITH_LR = 0.35, 0.45
+# Standard deviations of the optimum about the start: of dropout's level and tilt, of those of another knob by stage,
+# and of any other knob as a share of its range. docs/sampler.md says how they were chosen.
+_RATE_SDS, _BY_STAGE_SDS, _SHARE_OF_RANGE = (0.08, 0.08), (0.25, 0.15), 0.2
+# A short search learns only a few directions, so single stages and minor knobs are freed by degrees.
+_MAIN_KNOBS = ("lr", "weight_decay")
+_TRIALS_TO_FREE, _FREEDOM_AT_FIRST = 32, 0.4
+_STAGE_SD, _STAGE_SD_OF_OTHERS = 0.06, 0.15
 
 
 class JointPrior(Prior):
+    """Its coordinates are the stages' rates, the stages of each other knob that has them, and then the other knobs."""
+
     roughness, blames_the_knobs = 2.5, True
 
-    def __init__(self, space: Space, stages: Sequence[Stage], start: Mapping[str, float]) -> None:
+    def __init__(self, space: Space, stages: Sequence[Stage], start: Mapping[str, float], n_trials: int = 0) -> None:
         super().__init__(space.schedule("start", start, stages).dropout)
-        self._space, self._stages, table = space, stages, searchable_knobs()
-        self._highest = {name: of.scale * of.chosen.reach(stages).high or 1.0 for name, of in space.by_stage.items()}
-        knobs, by_stage, n_stages = space.searched, self.curvature, len(stages)
-        widths = [on_search_scale(name, high) - on_search_scale(name, low) for name, (low, high) in knobs.items()]
-        spreads = [_DECAY_SPREAD * self.optimum_spread for _ in self._highest]
-        self.optimum_spread[:, 0] *= _LEVEL_SPREAD
-        self.optimum_spread = block_diag(self.optimum_spread, *spreads, *np.multiply(_SHARE_OF_RANGE, widths))
-        staged = np.kron(np.diag([1, *(table[name].curvature for name in self._highest)]), by_stage)
-        self.curvature = block_diag(staged, np.diag([table[name].curvature for name in knobs]))
-        if "weight_decay" in self._highest:
-            first, depth = n_stages * (1 + list(self._highest).index("weight_decay")), table["weight_decay"].curvature
+        self._space, self._stages, table, n_stages = space, stages, searchable_knobs(), len(stages)
+        self._staged = {name: table[name] for name in (*space.by_stage, *space.searched) if table[name].by_stage}
+        self._single = {name: table[name] for name in space.searched if name not in self._staged}
+        by_stage, freedom = self.curvature, min(1.0, n_trials / _TRIALS_TO_FREE)
+        staged = np.kron(np.diag([1, *(of.curvature for of in self._staged.values())]), by_stage)
+        self.curvature = block_diag(staged, np.diag([of.curvature for of in self._single.values()]))
+
+        trend = np.polynomial.legendre.legvander(2 * positions(n_stages) - 1, 1)
+        spreads = [np.hstack([trend * _RATE_SDS, freedom * _STAGE_SD * np.eye(n_stages)])]
+        others = np.hstack([trend * _BY_STAGE_SDS, freedom * _STAGE_SD_OF_OTHERS * np.eye(n_stages)])
+        spreads += [others] * len(self._staged)
+        has_main = bool(set(_MAIN_KNOBS) & {*self._staged, *self._single})
+        for name, knob in self._single.items():
+            share = max(freedom, _FREEDOM_AT_FIRST) if has_main and name not in _MAIN_KNOBS else 1.0
+            low, high = map(knob.scaled, space.searched[name])
+            spreads.append(np.array([[share * _SHARE_OF_RANGE * (high - low)]]))
+        self.optimum_spread = block_diag(*spreads)
+
+        if "weight_decay" in self._staged:
+            first, depth = n_stages * (1 + list(self._staged).index("weight_decay")), table["weight_decay"].curvature
             rates, decays = slice(n_stages), slice(first, first + n_stages)
             self.curvature[rates, decays] = self.curvature[decays, rates] = _DECAY_WITH_RATES * depth**0.5 * by_stage
-            if "lr" in knobs:
-                lr = len(staged) + list(knobs).index("lr")
+            if "lr" in self._single:
+                lr = len(staged) + list(self._single).index("lr")
                 across_stages = _DECAY_WITH_LR * (depth * table["lr"].curvature) ** 0.5 * by_stage.sum(0)
                 self.curvature[lr, decays] = self.curvature[decays, lr] = across_stages
+                self.optimum_spread[decays] -= self.optimum_spread[lr]  # their product is a direction of its own
         self.start = self.points([start])[0]
 
     def points(self, trials: Iterable[Mapping[str, float]]) -> Floats:
         """[trials, coordinates]"""
-        rows, knobs = [], self._space.searched
+        rows = []
         for values in trials:
             schedule = self._space.schedule("candidate", values, self._stages)
-            staged = [math.sqrt(of / top) for name, top in self._highest.items() for of in getattr(schedule, name)]
-            rows.append([*schedule.dropout, *staged, *(on_search_scale(name, values[name]) for name in knobs)])
+            staged = [knob.scaled(of) for name, knob in self._staged.items() for of in getattr(schedule, name)]
+            rows.append([*schedule.dropout, *staged, *(of.scaled(values[name]) for name, of in self._single.items())])
         return np.reshape(rows, (-1, len(self.curvature)))
 
 
@@ -67,15 +82,15 @@ _NUDGE = 1e-3  # of a range, to find a slope: rates are rounded, so the usual ti
 
 
 class JointSampler(RangesSampler):
-    """Searches a space from `start_rates` outwards. A proposal depends on the seed and the study's trials alone.
+    """Searches a space from `start` outwards. A proposal depends on the seed and the study's trials alone.
 
     A `place` is a trial's parameters, each as a share of its range on the scale that it is searched on.
     """
 
-    def __init__(self, space: Space, stages: Sequence[Stage], start_rates: Sequence[float], *, seed: int) -> None:
+    def __init__(self, space: Space, stages: Sequence[Stage], start: Schedule, *, seed: int) -> None:
         super().__init__(space.ranges(stages), seed)
-        self._start = space.nearest(start_rates, stages)
-        self._prior = JointPrior(space, stages, self._start)
+        self._start = space.nearest(start, stages)
+        self._prior_after = partial(JointPrior, space, stages, self._start)
         ends = np.array([[on_search_scale(name, end) for end in bounds] for name, bounds in self._ranges.items()])
         self._lows, self._widths = ends[:, 0], ends[:, 1] - ends[:, 0]
 
@@ -115,6 +130,7 @@ class JointSampler(RangesSampler):
     ) -> dict[str, float]:
         if not (trials := self._asked_trials(study)):
             return self._start
+        self._prior = self._prior_after(sum(other.state.is_finished() for other in trials))
         history = History(trials, self._prior.points(other.params for other in trials), self._prior)
         (leader,) = history.leaders(1, self._ranges)
         rng = np.random.default_rng(self._seed)

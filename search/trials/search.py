@@ -44,7 +44,7 @@ class Search:
         if any(len(cell.stages) != len(self.stages) for cell in cells):
             raise InputError('With scope = "shared", every cell must have the same number of stages.')
         self.space = settings.space.static_control(self.stages) if is_control else settings.space
-        self.start = settings.start_rates(self.stages)
+        self.start = settings.start_schedule(self.stages)
         self.samplers = Samplers(settings, self.space, self.stages, self.start, cells[0].key)
         self.confirming_seeds = unused_seeds(settings.leader_seeds, _FIRST_CONFIRMING_SEED, settings.seeds)
         self._planned = {} if settings.sampler == "grid" else {0: self.space.nearest(self.start, self.stages)}
@@ -108,10 +108,10 @@ class Search:
         for cell in self.cells:
             self.runner.expect(cell, n_trials * len(self.settings.seeds))
 
-    def move_centre(self, rates: Sequence[float]) -> None:
-        """From the second batch on, search about these rates, and begin with them."""
-        self.samplers = replace(self.samplers, centre=rates)
-        values = self.space.nearest(rates, self.stages)
+    def move_centre(self, centre: Schedule) -> None:
+        """From the second batch on, search about this schedule, and begin with it."""
+        self.samplers = replace(self.samplers, centre=centre)
+        values = self.space.nearest(centre, self.stages)
         if all(trial.params != values for trial in self.trials):
             self._planned.setdefault(self.settings.batch, values)
 

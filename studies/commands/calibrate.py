@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dropout_decay.base.errors import InputError
+from dropout_decay.schedules.knobs import formula_knobs
+from dropout_decay.schedules.schedule import grows
 from dropout_decay.search.fit.cell_runs import FEWEST_SCHEDULES
 from dropout_decay.search.fit.fitting import check_design
 from dropout_decay.search.runs.cell import Cell
@@ -46,10 +48,12 @@ def check_calibration(study: Study, own_cells: Sequence[Cell] | None = None) -> 
     # A budget of time is only sure to cover the first batch.
     if (n_trials := search.most_trials or search.batch) < FEWEST_SCHEDULES:
         raise InputError(f"A fit needs at least {FEWEST_SCHEDULES} trials in each cell, not {n_trials}.")
-    if search.family == "static" and max(map(len, stages)) > 1:
+    if search.family == "static" and any(map(grows, stages)):
         raise InputError("Static rates cannot say which stage wants more dropout. Use `search`, or another family.")
-    if search.space.is_joint:
-        raise InputError("A formula holds dropout rates and a fixed ramp, but no other knob. Use `search` for those.")
+    for name in search.knobs.keys() - formula_knobs().keys() - ({"ramp"} - search.space.searched.keys()):
+        raise InputError(f"A formula cannot hold a {name} that is searched or set in this way. Use `search` for it.")
+    for name in set(study.fit.knobs or ()) - {"dropout", *search.knobs}:
+        raise InputError(f"[fit] names the knob {name}, which [search.knobs] does not. Search it, or leave it out.")
 
 
 def run_calibration(
@@ -66,9 +70,11 @@ def run_calibration(
         check_destination(job.folder / "formula.json")
         for cell in held_out:
             job.runner.expect(cell, planned_runs(study.holdout, [study.search.first_schedule(cell.stages)]))
-        searched_in = search_in(job, study, cells)
+        searched_in = search_in(job, study, cells, has_control=False)
         names = [job.runner.register(cell) for cell in cells]
-        fit = fit_and_freeze([job.folder], job.folder / "formula.json", only=names, forms=study.fit.forms)
+        fit = fit_and_freeze(
+            [job.folder], job.folder / "formula.json", only=names, forms=study.fit.forms, knobs=study.fit.knobs
+        )
         candidate = Candidate.of_formula(fit.formula)
         holdout = hold_out(job, [candidate], held_out, study, is_command=False) if held_out else None
         cure = "holdout_cells" if own_cells else "--holdout-corpus"

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from dropout_decay.base.errors import InputError
 from dropout_decay.base.files import atomic_path, check_json_version, content_hash
@@ -19,6 +20,7 @@ from dropout_decay.search.fit.sweeps import TableLayout
 from dropout_decay.search.runs.ledger import FILE_NAME, JOB_FILES, Ledger
 from dropout_decay.search.runs.rows import CommandRow, LookRow
 from dropout_decay.studies.config.plugins import plugin_flags
+from dropout_decay.studies.config.study import FitSettings
 from dropout_decay.studies.displayable import Displayable
 
 
@@ -67,6 +69,7 @@ def fit_and_freeze(
     layout: TableLayout | None = None,
     only: Collection[str] | None = None,
     forms: Sequence[Sequence[str]] | None = None,
+    knobs: Any = None,
 ) -> FitReport:
     """`forms` are the candidates, each a list of terms; None means the built-in ones."""
     if not sources:
@@ -78,11 +81,11 @@ def fit_and_freeze(
     candidates = None if forms is None else [check_form(names) for names in forms]
     try:
         check_destination(out)
-        frozen, notes = fit_formula(evidence := gather(sources, layout, only), candidates)
+        frozen = fit_formula(evidence := gather(sources, layout, only, FitSettings(knobs=knobs).knobs), candidates)
         cells = {re.sub("/.*", "", name) for name in evidence.cell_names} | evidence.cell_names
         for cell in {name.rpartition(":")[0] for name in (layout.sizes if layout else ())} - {"", *cells}:
             raise InputError(f"--sizes names the cell {cell!r}, but the cells are {', '.join(sorted(cells))}.")
-        notes += _freeze(frozen, out)
+        notes = evidence.notes + _freeze(frozen, out)
     except OSError as error:
         raise InputError(f"Cannot use {error.filename or out} ({error.strerror}). Check the path.") from error
     n_runs = sum(cell.n_runs for cell in frozen.cells)
@@ -90,11 +93,12 @@ def fit_and_freeze(
 
 
 def run_fit(
-    sources: Sequence[Path], out: Path, layout: TableLayout, forms: Sequence[Sequence[str]] | None
+    sources: Sequence[Path], out: Path, layout: TableLayout, forms: Sequence[Sequence[str]] | None, knobs: Any
 ) -> FitReport:
-    report = fit_and_freeze(sources, out, layout, forms=forms)
+    report = fit_and_freeze(sources, out, layout, forms=forms, knobs=knobs)
     if out.name == "formula.json" and out.with_name(FILE_NAME).is_file():  # its report shows this formula
         flags = [word for form in forms or () for word in ("--terms", *form)] + plugin_flags()
+        flags += ["--knobs", *(FitSettings(knobs=knobs).knobs or ())] if knobs else []
         for name, given in layout.model_dump(exclude_defaults=True).items():
             pairs = [given] if isinstance(given, str) else [f"{k}={','.join(map(str, v))}" for k, v in given.items()]
             flags += [f"--{name}", *pairs]

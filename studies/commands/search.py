@@ -63,16 +63,16 @@ def _definition(settings: SearchSettings, cells: Sequence[Cell]) -> dict[str, ob
     """What the trials in a folder depend on. Budgets are not part of it, so they can grow."""
     definition = {f"search {key}": value for key, value in settings.definition().items()}
     for number, cell in enumerate(cells, 1):
-        facts = cell.definition() | {"starting rates": settings.start_rates(cell.stages)}
+        facts = cell.definition() | settings.start_facts(cell.stages)
         definition |= {f"cell #{number} {key}": value for key, value in facts.items()}
     return definition
 
 
-def planned_runs(study: Study) -> int:
+def planned_runs(study: Study, command: str) -> int:
     """For one cell; under a budget of time alone, less its trials."""
     settings = study.search
     per_study = (settings.most_trials or 0) * len(settings.seeds) + settings.n_confirming_runs
-    return 2 * (per_study + study.holdout.looks[0]) if settings.space.is_joint else per_study
+    return 2 * (per_study + study.holdout.looks[0]) if settings.space.is_joint and command == "search" else per_study
 
 
 @contextmanager
@@ -85,7 +85,7 @@ def open_search_job(
     with open_job(placement.folder(study.name, definition), placement, [*cells, *held_out], definition) as job:
         job.record_command([command], "study", study)
         for cell in cells:
-            job.runner.expect(cell, planned_runs(study))
+            job.runner.expect(cell, planned_runs(study, command))
         n_at_once = len(cells) * study.search.batch * len(study.search.seeds)
         if placement.n_workers > n_at_once:
             job.runner.progress.notify(
@@ -109,10 +109,13 @@ def _summary(search: Search, winner: FrozenTrial) -> SearchedStudy:
 
 def _learn_from_neighbours(searches: Sequence[Search]) -> None:
     """From their first batches alone, which all have at the same point, however long any of them goes on."""
-    found = {of: (of.stages, of.start, of.ranked(of.settings.batch)[0].user_attrs["dropout"]) for of in searches}
-    for search in searches:
+    found = {}
+    for of in searches:
+        first, best = (of.schedule(at, of.cells[0]) for at in (of.trials[0], of.ranked(of.settings.batch)[0]))
+        found[of] = of.stages, first if of.space.is_joint else of.start, best
+    for search, (stages, start, _) in found.items():
         if neighbours := [of for other, of in found.items() if other is not search]:
-            search.move_centre(neighbour_start(search.start, search.stages, neighbours))
+            search.move_centre(neighbour_start(start, stages, neighbours))
 
 
 def _remarks(search: Search, winner: FrozenTrial) -> list[str]:
@@ -163,9 +166,9 @@ def _against_controls(
     return list(map(_summary, controls, rivals)), claims
 
 
-def search_in(job: Job, study: Study, cells: Sequence[Cell]) -> SearchReport:
+def search_in(job: Job, study: Study, cells: Sequence[Cell], *, has_control: bool = True) -> SearchReport:
     """The searches advance together, a batch at a time, so their trials do not depend on how many train at once."""
-    settings, runner, is_joint = study.search, job.runner, study.search.space.is_joint
+    settings, runner, is_joint = study.search, job.runner, has_control and study.search.space.is_joint
     distinct = list({cell.key: cell for cell in cells}.values())
     groups = [distinct] if settings.scope == "shared" else [[cell] for cell in distinct]
     seconds = 60 * (settings.minutes or math.inf) / (1 + is_joint)

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 from dropout_decay.base.errors import InputError, suggestion
 from dropout_decay.data.corpus import NAMED_CORPORA
 from dropout_decay.data.readers.iterables import is_documents
-from dropout_decay.model.protocol import Protocol
+from dropout_decay.model.protocol import LENGTHS, Protocol
 from dropout_decay.studies.config.placement import Placement
 from dropout_decay.studies.config.study import HoldoutSettings, Study, load_study, with_documents_saved
 
@@ -57,6 +57,11 @@ def resolve(command: Command, study: StudySource | None, **settings: Any) -> Res
             table.pop("vocab_size", None)
         if command == "holdout" and "vocab_size" in given:
             content["protocol"]["vocab_size"] = given["vocab_size"]
+    for name, other in (LENGTHS, LENGTHS[::-1]):
+        if name in given:
+            tables = [content["holdout"]["protocol"], *([] if command == "holdout" else [content["protocol"]])]
+            for table in tables:
+                table.pop(other, None)
     if "minutes" in given and "trials" not in given:
         content["search"]["trials"] = None
     for name, value in given.items():
@@ -66,9 +71,9 @@ def resolve(command: Command, study: StudySource | None, **settings: Any) -> Res
             )
         if command == "calibrate":
             content["holdout"]["protocol"].pop(name, None)
-        *tables, key = _PLACES[command][name]
+        *path, key = _PLACES[command][name]
         table = content
-        for inner in tables:
+        for inner in path:
             table = table[inner]
         table[key] = value
     resolved = Study(**with_documents_saved(content, placement.cache_dir))
@@ -81,7 +86,8 @@ def resolve(command: Command, study: StudySource | None, **settings: Any) -> Res
 def _why_it_would_not_apply(name: str, command: Command, study: Study, placement: Placement) -> str | None:
     search, cure = study.search, "Save the study with --print-toml, and change it there."
     if command in ("search", "calibrate") and name in Protocol.model_fields:
-        if numbers := [str(number) for number, cell in enumerate(study.cells, 1) if name in cell]:
+        same = set(LENGTHS) if name in LENGTHS else {name}
+        if numbers := [str(number) for number, cell in enumerate(study.cells, 1) if same & cell.keys()]:
             return f"a cell of this study sets its own {name} (#{', #'.join(numbers)}). {cure}"
         if name in search.knobs:
             return f"[search.knobs] sets {name} for every trial. {cure}"

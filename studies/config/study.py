@@ -18,7 +18,7 @@ from dropout_decay.model.protocol import FEWEST_TOKEN_IDS, Positive, Protocol, S
 from dropout_decay.schedules.families.family import Rate
 from dropout_decay.schedules.formula.frozen import SHIPPED
 from dropout_decay.schedules.formula.terms import check_form
-from dropout_decay.schedules.knobs import KNOBS
+from dropout_decay.schedules.knobs import KNOBS, formula_knobs
 from dropout_decay.search.settings import SearchSettings
 from dropout_decay.studies.claims.statistics import LEAST_GAIN, planned_looks
 
@@ -100,9 +100,12 @@ def _checked_schedule(given: Any) -> Any:
 
 class FitSettings(Record):
     forms: tuple[tuple[str, ...], ...] | None = Field(default=None, min_length=1)
+    knobs: Texts | None = Field(default=None, min_length=1)
 
     @model_validator(mode="after")
-    def _terms_exist(self) -> Self:
+    def _terms_and_knobs_exist(self) -> Self:
+        for name in set(self.knobs or ()) - formula_knobs().keys():
+            raise ValueError(f"a formula cannot hold {name!r}. {suggestion(name, formula_knobs())}")
         for form in self.forms or ():
             check_form(form)
         return self

@@ -92,7 +92,7 @@ def fit(frozen: FrozenFormula, searches: Sequence[SearchedCells]) -> Figure | No
         if not series.diverged
     }
     cells = [cell for cell in frozen.cells if len(winners.get(cell.name, ())) == len(cell.stages)]
-    if not cells:
+    if not (cells and frozen.formula.coefficients):
         return None
     found = [rate for cell in cells for rate in winners[cell.name]]
     fitted = [rate for cell in cells for rate in frozen.formula.rates(cell.stages)]

@@ -74,8 +74,16 @@ def split(claims: Sequence[Claim]) -> Table:
 
 def coefficients(summary: FitSummary) -> Table:
     columns = {"term": TEXT, "multiplies": TEXT, "coefficient": _RATE, "low": _RATE, "high": _RATE}
-    rows = [[name, TERMS[name].text or "1", of.estimate, of.low, of.high] for name, of in summary.coefficients.items()]
-    return Table("coefficients", "The fitted coefficients, with 95% bootstrap intervals.", columns, rows)
+    rows = [
+        [name, TERMS[name.rpartition(".")[2]].text or "1", of.estimate, of.low, of.high]
+        for name, of in summary.coefficients.items()
+    ]
+    return Table(
+        "coefficients",
+        "The fitted coefficients, with 95% intervals. Those of a knob other than dropout add up to its logarithm.",
+        columns,
+        rows,
+    )
 
 
 def winners(searches: Sequence[SearchedCells]) -> Table:

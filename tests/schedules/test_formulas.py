@@ -68,7 +68,10 @@ STAGE = Stage(params=100_000, unique_tokens=1000, sampled_tokens=10_000, number=
 
 
 def test_each_terms_value():
-    assert {name: term.value(STAGE) for name, term in TERMS.items()} == {
+    run = [STAGE, replace(STAGE, unique_tokens=10_000, sampled_tokens=10**7, number=4, tokens_per_step=20_480)]
+    assert {name: term.value(STAGE, run) for name, term in TERMS.items()} == {
+        **{"log-params": -1, "log-tokens": 1, "log-epochs": 3, "log-growth": 1, "log-batch": 1},
+        **{"growth-ahead": 1, "fully-grown": 0},
         "capacity": 2,
         "repetition": 1,
         "saturating_repeats": 0.4,
@@ -77,7 +80,7 @@ def test_each_terms_value():
         "difficulty": -0.5,
         "intercept": 1,
     }
-    assert TERMS["last_stage"].value(replace(STAGE, number=4)) == 1
+    assert [TERMS[name].value(run[1], run) for name in ("last_stage", "fully-grown", "growth-ahead")] == [1, 1, 0]
 
 
 def test_a_formula_with_difficulty_asks_for_a_corpus():

@@ -13,7 +13,7 @@ from dropout_decay.studies.config.placement import Placement
 
 PROTOCOL_FLAGS = {
     **{name: "7" for name in Protocol.model_fields if name != "model"},
-    **{"stream_token_caps": "100 900", "vocab_size": "333", "val_tokens": "777", "lr": "0.07"},
+    **{"stream_token_caps": "100 900", "vocab_size": "333", "val_tokens": "777", "lr": "0.07", "sampling": "epochs"},
 }
 # A value for each, and the flags that it needs.
 OTHER_FLAGS = {
@@ -58,7 +58,7 @@ def what_it_uses(command, study):
 @pytest.mark.parametrize("place", ["protocol", "cell", "holdout"])
 def test_a_protocol_flag_reaches_every_cell_or_is_refused(tiny, command, name, place):
     study = load_study(tiny).replace(cells=({"model": "1x2x16"}, {"model": "1x2x48"}))
-    own = {name: getattr(study.protocol, name)}
+    own = {name: getattr(study.protocol, name) or {"epochs": 3, "sampling": "replacement"}[name]}
     if place == "cell":
         study = study.replace(cells=(study.cells[0], study.cells[1] | own))
     if place == "holdout":

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dropout_decay.schedules.schedule import Stage
+from dropout_decay.schedules.schedule import Schedule, Stage
 from dropout_decay.search.samplers.base import distributions_of
 from dropout_decay.search.samplers.choice import Samplers
 from dropout_decay.search.samplers.joint import JointSampler
@@ -35,7 +35,7 @@ class Search:
     def __init__(self, knobs, n_stages=5, *, is_control=False, **settings):
         settings, self.stages = SearchSettings(knobs=knobs, **settings), make_stages(n_stages)
         self.space = settings.space.static_control(self.stages) if is_control else settings.space
-        self.samplers = Samplers(settings, self.space, self.stages, settings.start_rates(self.stages), "study")
+        self.samplers = Samplers(settings, self.space, self.stages, settings.start_schedule(self.stages), "study")
         self.study = optuna.create_study()
 
     def schedule(self, trial):
@@ -124,4 +124,4 @@ def test_only_an_end_that_could_be_moved_is_an_edge():
 
     assert edges(0) == {"lr": 1e-3}
     assert edges(1) == {name: ranges[name].high for name in ranges.keys() - {"cooldown"}}
-    assert not list(search.space.at_edges(search.space.nearest([0.2] * 5, search.stages), search.stages))
+    assert not list(search.space.at_edges(search.space.nearest(Schedule("", [0.2] * 5), search.stages), search.stages))
