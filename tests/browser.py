@@ -18,7 +18,7 @@ def chromium():
 
 
 @contextmanager
-def watched_page(browser, address, width=1200):
+def watched_page(browser, address, width=1200, **device):
     """Only what starts with `address` may be fetched."""
     problems = []
 
@@ -26,7 +26,7 @@ def watched_page(browser, address, width=1200):
         problems.append(f"requested {route.request.url}")
         route.abort()
 
-    with browser.new_context(viewport={"width": width, "height": 900}) as context:
+    with browser.new_context(viewport={"width": width, "height": 900}, **device) as context:
         context.route(lambda url: not url.startswith((address, "blob:", "data:")), refuse)
         page = context.new_page()
         page.on("console", lambda message: problems.append(message.text) if message.type == "error" else None)

@@ -16,9 +16,14 @@ async function drawUnfolded() {
 for (const cell of document.querySelectorAll("details.cell")) {
   cell.addEventListener("toggle", drawUnfolded);
 }
+// plotly takes any touch for a zoom, which stops the page from scrolling. A tap still reaches it, as a click.
+for (const plot of document.querySelectorAll(".plot")) {
+  plot.addEventListener("touchstart", (event) => event.stopPropagation(), { capture: true, passive: true });
+}
 for (const button of document.querySelectorAll("button[data-figure]")) {
   const filename = button.dataset.figure;
   const size = { width: Number(source.dataset.exportWidth), height: figures[filename].layout.height };
-  button.addEventListener("click", () => Plotly.downloadImage(figures[filename], { format: "svg", filename, ...size }));
+  const plot = document.getElementById(filename);
+  button.addEventListener("click", () => Plotly.downloadImage(plot, { format: "svg", filename, ...size }));
 }
 drawUnfolded();

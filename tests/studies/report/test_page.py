@@ -1,3 +1,5 @@
+from xml.etree import ElementTree
+
 import pytest
 from playwright.sync_api import expect
 
@@ -48,6 +50,52 @@ def test_names_stay_text_and_the_page_saves_what_the_command_exports(browser, tm
         with page.expect_download() as figure:
             page.get_by_role("button", name="svg").first.click()
         assert "Dropout rate" in figure.value.path().read_text(encoding="utf-8")
+
+
+def saved_svg(page):
+    """The first figure's number of lines, and the labels of its horizontal axis."""
+    with page.expect_download() as figure:
+        page.get_by_role("button", name="svg").first.click()
+    groups = [(of.get("class", "").split(), of) for of in ElementTree.parse(figure.value.path()).iter()]
+    ticks = [text for classes, group in groups if "xtick" in classes for text in group.itertext()]
+    return sum("trace" in classes for classes, _ in groups), ticks
+
+
+def test_the_svg_button_saves_the_zoom_and_leaves_out_hidden_lines(browser, tmp_path):
+    plant(tmp_path, [Schedule("decay", BEST), Schedule("rise", BEST[::-1])])
+    with watched_page(browser, write_report(tmp_path).report.as_uri()) as page:
+        expect_drawn(page)
+        assert saved_svg(page) == (2, ["1", "2", "3", "4", "5"])
+        plot = page.locator(".plot").first
+        plot.locator(".legendtoggle").first.click()
+        expect(plot.locator(".scatterlayer .trace")).to_have_count(1)
+        area = plot.locator(".nsewdrag").bounding_box()
+        page.mouse.move(area["x"] + 0.4 * area["width"], middle := area["y"] + area["height"] / 2)
+        page.mouse.down()
+        page.mouse.move(area["x"] + 0.85 * area["width"], middle, steps=3)
+        page.mouse.up()
+        expect(plot.locator(".xtick text")).to_have_text(["3", "4"])
+        assert saved_svg(page) == (1, ["3", "4"])
+
+
+def test_on_a_phone_a_swipe_over_a_figure_scrolls_and_a_tap_hides_a_line(browser, tmp_path):
+    plant(tmp_path, [Schedule("decay", BEST), Schedule("rise", BEST[::-1])])
+    with watched_page(browser, write_report(tmp_path).report.as_uri(), 360, has_touch=True, is_mobile=True) as page:
+        expect_drawn(page)
+        plot, screen = page.locator(".plot").first, page.context.new_cdp_session(page)
+        plot.locator(".legendtoggle").first.tap()
+        expect(plot.locator(".scatterlayer .trace")).to_have_count(1)
+        plot.scroll_into_view_if_needed()
+        area, top = plot.locator(".nsewdrag").bounding_box(), page.evaluate("scrollY")
+        rates = plot.evaluate("plot => plot.layout.yaxis.range")
+        for step in range(11):
+            finger = {"x": area["x"] + 100, "y": area["y"] + area["height"] - 20 - 15 * step}
+            screen.send(
+                "Input.dispatchTouchEvent", {"type": "touchMove" if step else "touchStart", "touchPoints": [finger]}
+            )
+        screen.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+        page.wait_for_function("top => scrollY > top + 100", arg=top)
+        assert plot.evaluate("plot => plot.layout.yaxis.range") == rates
 
 
 def test_a_folder_with_no_run_has_a_page(browser, tmp_path):
