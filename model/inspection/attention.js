@@ -11,7 +11,8 @@ const { levels, runs } = JSON.parse(document.getElementById("data").textContent)
 const range = (count) => [...Array(count).keys()];
 const colour = (head) => COLOURS[head % COLOURS.length];
 const allHeads = range(Math.max(...runs.map((run) => run.heads)));
-const state = { layer: 0, heads: new Set(allHeads), pointed: null, held: null };
+// `held` has a token for each way of cutting the text.
+const state = { layer: 0, heads: new Set(allHeads), combining: false, pointed: null, held: {} };
 
 function add(parent, tag, properties = {}) {
   return parent.appendChild(Object.assign(document.createElement(tag), properties));
@@ -22,6 +23,24 @@ function change(changes) {
   draw();
 }
 
+// A shorter block ends the same tokens sooner.
+function cutAlike(one, other) {
+  return one.tokens.slice(0, other.tokens.length).every((label, position) => label === other.tokens[position]);
+}
+
+function hold(focus) {
+  const held = state.held[focus.cut];
+  const isHeld = held?.side === focus.side && held.position === focus.position;
+  change({ held: { ...state.held, [focus.cut]: isHeld ? null : focus } });
+}
+
+function chooseHead(head, event, layer = state.layer) {
+  const combines = state.combining || event.shiftKey || event.ctrlKey || event.metaKey;
+  const heads = new Set(combines && layer === state.layer ? state.heads : []);
+  if (!heads.delete(head)) heads.add(head);
+  change({ layer, heads });
+}
+
 class Panel {
   constructor(run, section) {
     Object.assign(this, run);
@@ -29,7 +48,7 @@ class Panel {
     this.bytes = new Uint8Array(text.length);
     for (let index = 0; index < text.length; index++) this.bytes[index] = text.charCodeAt(index);
     // Runs that cut the text alike share the token in focus.
-    this.cut = JSON.stringify(this.tokens);
+    this.cut = runs.findIndex((other) => cutAlike(run, other));
     this.canvas = section.querySelector(".lines canvas");
     this.buttons = { from: this.addTokens(section, "from"), to: this.addTokens(section, "to") };
     this.squares = this.addOverview(section.querySelector(".overview"));
@@ -53,7 +72,7 @@ class Panel {
         className: "token",
         title: label,
         onpointerenter: () => change({ pointed: focus }),
-        onclick: () => change({ held: state.held === focus ? null : focus }),
+        onclick: () => hold(focus),
       });
       add(button, "bdi", { textContent: label, dir: "ltr" });
       add(button, "small");
@@ -69,8 +88,8 @@ class Panel {
       add(grid, "span", { textContent: `Layer ${layer + 1}` });
       return range(this.heads).map((head) => {
         const button = add(grid, "button", { title: `Layer ${layer + 1}, head ${head + 1}` });
-        button.onclick = () => {
-          change({ layer, heads: new Set([head]) });
+        button.onclick = (event) => {
+          chooseHead(head, event, layer);
           grid.closest("section").scrollIntoView();
         };
         this.drawSquare(add(button, "canvas"), layer, head);
@@ -97,9 +116,10 @@ class Panel {
 
   draw() {
     const heads = state.layer < this.layers ? [...state.heads].filter((head) => head < this.heads) : [];
-    const focus = [state.pointed, state.held].find((each) => each?.cut === this.cut);
-    this.drawLines(heads, focus);
-    this.showShares(heads, focus);
+    const focus = state.pointed?.cut === this.cut ? state.pointed : state.held[this.cut];
+    const drawn = focus?.position >= this.tokens.length ? [] : heads;
+    this.drawLines(drawn, focus);
+    this.showShares(drawn, focus);
     for (const { layer, head, button } of this.squares) {
       button.ariaPressed = layer === state.layer && heads.includes(head);
     }
@@ -115,7 +135,8 @@ class Panel {
     pen.lineWidth = 2;
     if (!heads.length) {
       Object.assign(pen, { font: "13px sans-serif", textAlign: "center" });
-      pen.fillText(state.heads.size ? "Not in this model" : "Choose a head", width / 2, 15);
+      const lack = focus?.position >= this.tokens.length ? "Past this model's block" : "Not in this model";
+      pen.fillText(state.heads.size ? lack : "Choose a head", width / 2, 15, width);
     }
     const y = (position) => ((position + 0.5) * height) / this.tokens.length;
     const ends = (side) => (focus?.side === side ? [focus.position] : range(this.tokens.length));
@@ -166,13 +187,13 @@ layerChoice.onchange = () => change({ layer: Number(layerChoice.value) });
 const headButtons = allHeads.map((head) => {
   const button = add(document.getElementById("heads"), "button", { textContent: head + 1 });
   button.style.setProperty("--colour", colour(head));
-  button.onclick = () => {
-    if (!state.heads.delete(head)) state.heads.add(head);
-    draw();
-  };
+  button.onclick = (event) => chooseHead(head, event);
   return button;
 });
 document.getElementById("all-heads").onclick = () => change({ heads: new Set(allHeads) });
+// A touch screen has no Shift key.
+const combine = document.getElementById("combine");
+combine.onchange = () => change({ combining: combine.checked });
 
 function draw() {
   layerChoice.value = state.layer;

@@ -19,6 +19,9 @@ from dropout_decay.model.inspection.view import LETTERS, TEMPLATES, OfRun, Origi
 MOST_TOKENS = 512
 # The page holds each weight as a whole number of these parts.
 WEIGHT_LEVELS = 2**16 - 1
+# Every release's page has both of these near its start.
+_PAGE_MARKS = b"<title>Attention</title>", b'<script id="data" type="application/json">{"levels":'
+_MARKED_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,8 @@ class AttentionReport(View[Attention]):
 
     def save(self, path: Path) -> Self:
         try:
+            if path.exists() and not _may_replace(path):
+                raise InputError(f"{path} exists and is not an attention page. Choose another --out, or remove it.")
             write_text(path, self.to_html())
         except OSError as error:
             raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from error
@@ -86,6 +91,15 @@ class AttentionReport(View[Attention]):
 
     def _repr_html_(self) -> str:
         return TEMPLATES.get_template("framed.html").render(page=self.to_html())
+
+
+def _may_replace(path: Path) -> bool:
+    """An empty file, such as `mktemp` makes, has nothing to lose."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(_MARKED_BYTES)
+    return not start or all(mark in start for mark in _PAGE_MARKS)
 
 
 def _summarise(weights: torch.Tensor) -> list[Head]:

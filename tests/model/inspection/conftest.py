@@ -51,3 +51,10 @@ def odd(tmp_path_factory):
     """A barely trained run of another shape and block, whose tokenizer has fewer tokens than it has outputs."""
     protocol = SMALL.replace(model="3x3x24", stream_token_caps=(3000,), stage_steps=2, block_size=9, vocab_size=600)
     return _train(tmp_path_factory.mktemp("odd"), protocol, [0.1], 270)
+
+
+@pytest.fixture(scope="session")
+def short(tmp_path_factory):
+    """A barely trained run with the pair's tokenizer and a block of 6."""
+    protocol = SMALL.replace(model="2x2x32", stream_token_caps=(3000,), stage_steps=2, block_size=6, vocab_size=400)
+    return _train(tmp_path_factory.mktemp("short"), protocol, [0.1], 400)

@@ -70,6 +70,20 @@ def test_attention_writes_its_page_and_gives_its_weights(inspect, pair, tmp_path
     np.testing.assert_allclose(found["runs"][1]["weights"], expected, atol=1e-8)
 
 
+def test_attention_replaces_only_its_own_page(inspect, pair, tmp_path):
+    page, theirs = tmp_path / "attention.html", "<!doctype html><title>Attention</title>My notes"
+    page.touch()
+    inspect("attention", "a b", pair.folder)
+    inspect("attention", "c d e", pair.folder)
+    assert page.read_text(encoding="utf-8") == inspect_attention("c d e", pair.folder).to_html()
+    page.write_text(theirs)
+    (tmp_path / "folder.html").mkdir()
+    for flags in ([], ["--out", page], ["--out", "folder.html"]):
+        with pytest.raises(InputError, match="exists and is not an attention page"):
+            inspect("attention", "a b", pair.folder, *flags)
+    assert page.read_text() == theirs
+
+
 def test_text_comes_from_stdin_or_after_two_dashes(inspect, pair, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("-é\r\nb".encode("utf-8-sig"))))
     assert inspect("tokens", "-", pair.folder) == inspect("tokens", "--", "-é\nb", pair.folder)

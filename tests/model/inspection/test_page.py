@@ -26,7 +26,9 @@ def browser():
 @pytest.fixture
 def visit(browser):
     with ExitStack() as pages:
-        yield lambda path, width=1200: pages.enter_context(watched_page(browser, path.as_uri(), width))
+        yield lambda path, width=1200, **device: pages.enter_context(
+            watched_page(browser, path.as_uri(), width, **device)
+        )
 
 
 def shares(section, side="to"):
@@ -56,6 +58,60 @@ def test_the_page_shows_the_weights_of_the_chosen_layer_and_heads(visit, pair, t
     assert lines.evaluate(INK) > held > 0
     page.locator("#layer").select_option(label="1")
     expect(page.locator('.overview [aria-pressed="true"]').first).to_have_attribute("title", "Layer 1, head 1")
+
+
+@pytest.mark.parametrize("by_touch", [False, True])
+def test_a_click_shows_one_head_and_heads_can_be_combined(visit, odd, tmp_path, by_touch):
+    report = inspect_attention(odd.text[:40], odd.folder, out=tmp_path / "page.html")
+    page, weights = visit(report.page, 360, has_touch=by_touch), report.runs[0].weights[0, :, 3]
+    # Barely trained heads are too alike for their shares to tell them apart, so the buttons are checked too.
+    pressed = page.locator('#heads [aria-pressed="true"]')
+
+    def press(target, **keys):
+        target.tap() if by_touch else target.click(**keys)
+
+    press(page.locator(".from .token").nth(3))
+    press(page.locator("#heads button").nth(1))
+    expect(pressed).to_have_text(["2"])
+    assert shares(page) == pytest.approx(weights[1], abs=0.006)
+    if by_touch:
+        press(page.get_by_label("Combine"))
+    press(page.locator("#heads button").nth(2), modifiers=["Shift"])
+    expect(pressed).to_have_text(["2", "3"])
+    assert shares(page) == pytest.approx(weights[1:].mean(0), abs=0.006)
+    press(page.get_by_title("Layer 1, head 2"), modifiers=["Shift"])
+    expect(pressed).to_have_text(["3"])
+
+
+def test_a_token_is_held_in_two_models_of_different_blocks(visit, pair, short, tmp_path):
+    report = inspect_attention(pair.text[:200], [pair.paths[0], short.folder], out=tmp_path / "page.html")
+    assert [len(run.tokens) for run in report.runs] == [16, 6]
+    page = visit(report.page)
+    longer, shorter = sections = page.locator("section").all()
+
+    def click(section, position):
+        section.locator(".from .token").nth(position).click()
+        page.locator("h1").hover()
+
+    click(longer, 4)
+    for section, run in zip(sections, report.runs, strict=True):
+        assert shares(section) == pytest.approx(run.weights[0, :, 4].mean(0), abs=0.006)
+    click(shorter, 4)
+    assert page.locator(".focus").count() == 0
+    click(longer, 10)
+    assert shares(longer) == pytest.approx(report.runs[0].weights[0, :, 10].mean(0), abs=0.006)
+    assert shares(shorter) == [0] * 6
+
+
+def test_models_that_cut_the_text_differently_each_hold_a_token(visit, pair, odd, tmp_path):
+    report = inspect_attention(pair.text[:200], [pair.paths[0], odd.folder], out=tmp_path / "page.html")
+    page = visit(report.page)
+    held = list(zip(page.locator("section").all(), report.runs, (2, 5), strict=True))
+    for section, _, position in held:
+        section.locator(".from .token").nth(position).click()
+    page.locator("h1").hover()
+    for section, run, position in held:
+        assert shares(section) == pytest.approx(run.weights[0, :, position].mean(0), abs=0.006)
 
 
 @pytest.mark.parametrize("width", [1200, 360])
