@@ -3,29 +3,13 @@
 import csv
 import io
 import math
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from dropout_decay.base import markdown
+from dropout_decay.base import latex, markdown
 from dropout_decay.search.runs.results import spreadsheet_cell
 
 TEXT = ""
-_LATEX = str.maketrans(
-    {
-        **{character: f"\\{character}" for character in "&%$#_{}"},
-        # The line break before a row would take these as its own arguments.
-        **{character: f"{{{character}}}" for character in "[]*"},
-        "\\": r"\textbackslash{}",
-        "~": r"\textasciitilde{}",
-        "^": r"\textasciicircum{}",
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "|": r"\textbar{}",
-        "`": r"\textasciigrave{}",
-        '"': r"\texttt{\char34}",
-    }
-)
 
 
 def _shown(value: object, form: str) -> str:
@@ -34,10 +18,6 @@ def _shown(value: object, form: str) -> str:
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     return "diverged" if isinstance(value, float) and math.isinf(value) else format(value, form)
-
-
-def _latex_text(text: str) -> str:
-    return re.sub("-(?=-)", "-{}", " ".join(text.split()).translate(_LATEX))
 
 
 @dataclass(frozen=True)
@@ -68,21 +48,8 @@ class Table:
         return f"{markdown.table(headings, rows, self.is_numeric)}\n{markdown.escape(self.caption)}\n"
 
     def to_latex(self) -> str:
-        def line(row: Sequence[str], is_numeric: Sequence[bool]) -> str:
-            cells = zip(map(_latex_text, row), is_numeric, strict=True)
-            return " & ".join(cell.replace("-", "$-$") if is_number else cell for cell, is_number in cells) + r" \\"
-
-        lines = [
-            f"% Needs \\usepackage{{booktabs}}. {_latex_text(self.caption)}",
-            f"\\begin{{tabular}}{{{''.join('r' if is_number else 'l' for is_number in self.is_numeric)}}}",
-            r"\toprule",
-            line(list(self.columns), [False] * len(self.columns)),
-            r"\midrule",
-            *(line(row, self.is_numeric) for row in self.cells),
-            r"\bottomrule",
-            r"\end{tabular}",
-        ]
-        return "\n".join(lines) + "\n"
+        body = latex.table(list(self.columns), self.cells, self.is_numeric)
+        return f"% Needs \\usepackage{{booktabs}}. {latex.escape(self.caption)}\n{body}"
 
 
 TABLE_FORMATS: dict[str, Callable[[Table], str]] = {"csv": Table.to_csv, "md": Table.to_markdown, "tex": Table.to_latex}
