@@ -17,11 +17,12 @@ import optuna
 from alembic.util import CommandError
 from optuna.storages import RDBStorage
 from optuna.trial import FrozenTrial, TrialState, create_trial
+from optuna_dashboard import save_note
 
 from dropout_decay.base.errors import InputError
 from dropout_decay.schedules.schedule import Stage
 from dropout_decay.search.database import Database
-from dropout_decay.search.trials.notes import describe_study, describe_trial, draw_leaders
+from dropout_decay.search.trials.notes import describe_study, describe_trial, draw_leaders, note_with_winner
 
 FILE_NAME = "study.db"
 
@@ -59,7 +60,10 @@ class StoredStudy:
     def __init__(
         self, storage: Storage, name: str, stages: Sequence[Stage], cells: Mapping[str, Any], settings: dict[str, Any]
     ) -> None:
-        self._storage, self._patiently, self._stages = storage.trials, storage.database.patiently, stages
+        self._storage, self._patiently = storage.trials, storage.database.patiently
+        # `stages` are the first cell's. A protocol and a user's own cell have different names for their prefixes.
+        self._prefixes = {name: of.get("stream_token_caps", of.get("unique_tokens")) for name, of in cells.items()}
+        self._prefixes[next(iter(cells))] = [stage.unique_tokens for stage in stages]
 
         def open_study() -> tuple[optuna.Study, int, list[FrozenTrial]]:
             study = optuna.create_study(
@@ -73,17 +77,34 @@ class StoredStudy:
 
         self._study, self._id, self.trials_at_opening = self._patiently(open_study)
         self._n_finished = len(list(takewhile(lambda trial: trial.state.is_finished(), self.trials_at_opening)))
+        self._has_winner = self._patiently(lambda: self._study.user_attrs.get("winner")) is not None
 
     def show(self, trials: Sequence[FrozenTrial]) -> None:
         """`trials` are all of the search's so far."""
-        for trial in (new := trials[self._n_finished :]):
+        if (new := trials[self._n_finished :]) and self._has_winner:
+            self._show_winner(None)
+            # Last, so that a job which stops before this takes the winner back when it resumes.
+            self._record_winner(None)
+        for trial in new:
             self._patiently(partial(self._copy, trial))
             self._n_finished += trial.state.is_finished()
         if new and new[-1].state.is_finished():
             self._patiently(lambda: draw_leaders(self._study))
 
     def name_winner(self, number: int) -> None:
+        """It stays named until the search goes on."""
+        self._record_winner(number)
+        self._show_winner(number)
+
+    def _record_winner(self, number: int | None) -> None:
         self._patiently(lambda: self._study.set_user_attr("winner", number))
+        self._has_winner = number is not None
+
+    def _show_winner(self, number: int | None) -> None:
+        # A note is saved in pieces, so a second attempt must not start from what the first one left.
+        note = self._patiently(lambda: note_with_winner(self._study, number))
+        self._patiently(lambda: save_note(self._study, note))
+        self._patiently(lambda: draw_leaders(self._study, number))
 
     def _copy(self, trial: FrozenTrial) -> None:
         storage = self._storage
@@ -100,5 +121,5 @@ class StoredStudy:
             storage.set_trial_user_attr(trial_id, name, trial.user_attrs[name])
         for stage in trial.intermediate_values.keys() - stored.intermediate_values.keys():
             storage.set_trial_intermediate_value(trial_id, stage, trial.intermediate_values[stage])
-        describe_trial(optuna.Trial(self._study, trial_id), trial, self._stages)
+        describe_trial(optuna.Trial(self._study, trial_id), trial, self._prefixes)
         storage.set_trial_state_values(trial_id, trial.state, trial.values)

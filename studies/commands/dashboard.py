@@ -10,6 +10,7 @@ from dropout_decay.base.errors import InputError
 from dropout_decay.base.progress import Progress
 from dropout_decay.search.database import Database
 from dropout_decay.search.runs import ledger
+from dropout_decay.search.trials.pictures import with_pictures
 from dropout_decay.search.trials.storage import FILE_NAME, open_storage
 
 # The dashboard has no login and can delete studies.
@@ -31,8 +32,9 @@ def serve(folder: Path, port: int, address: str | None = None) -> None:
     if not (address or (folder / FILE_NAME).is_file()):
         raise InputError(f"{folder} has no {FILE_NAME}. Give the output folder of `calibrate` or `search`.")
     with open_storage(folder, Database.of_server(address) if address else None) as storage:
+        application = with_pictures(optuna_dashboard.wsgi(storage.trials), storage.trials)
         try:
-            server = make_server(LOOPBACK, port, optuna_dashboard.wsgi(storage.trials), _Server, _QuietHandler)
+            server = make_server(LOOPBACK, port, application, _Server, _QuietHandler)
         except (OSError, OverflowError) as error:
             raise InputError(f"Cannot listen on port {port} ({error}). Choose another --port.") from error
         with server:
