@@ -2,6 +2,7 @@
 
     python tests/benchmarks/fit.py [--repeats 100]
     python tests/benchmarks/fit.py TABLE
+    python tests/benchmarks/fit.py TABLE --spoil 6.93 --repeats 50
 
 The last line is JSON.
 """
@@ -10,15 +11,19 @@ import argparse
 import json
 import sys
 import tempfile
+from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
+from dropout_decay import InputError
 from dropout_decay.schedules.formula.terms import PUBLISHED
 from dropout_decay.search.fit.corrections import SurfaceFit
-from dropout_decay.search.fit.evidence import Evidence, gather
+from dropout_decay.search.fit.evidence import gather
 from dropout_decay.search.fit.fitting import fit_formula
 from tests.support import PLANTED_CELLS, planted_coverage
 
@@ -47,12 +52,14 @@ def predicted_gains(formula, surfaces):
 
 
 def left_out_gains(table):
-    cells, gains = gather([table]).cells, {"fitted": [], "published": []}
+    cells, gains = (whole := gather([table])).cells, {"fitted": [], "published": []}
     corpora = sorted({cell.corpus for cell in cells})
     if len(corpora) < 2:
         sys.exit(f"{table} has only one corpus, so none can be left out.")
     for corpus in corpora:
-        frozen, _ = fit_formula(Evidence([cell for cell in cells if cell.corpus != corpus]))
+        kept = [cell.corpus != corpus for cell in cells]
+        rest = {name: list(compress(getattr(whole, name), kept)) for name in ("cells", "records")}
+        frozen = fit_formula(replace(whole, **rest))
         # The surfaces that judge a formula share no run with those it was fitted on.
         judges = SurfaceFit([cell for cell in cells if cell.corpus == corpus]).surfaces
         print(f"Without {corpus}: {frozen.formula}")
@@ -63,9 +70,39 @@ def left_out_gains(table):
     return {"mean_gain": means, "ratio": means["fitted"] / means["published"]}
 
 
+def spoilt_fits(table, loss, repeats):
+    """How far one run at this loss moves the rates, in three cells of nine real runs that lie near their best."""
+    whole, moves = pd.read_parquet(table), []
+    finals = whole[whole.stage == whole.groupby("cell").stage.transform("max")]
+    pool = finals[finals.groupby("cell").val_loss.rank(pct=True) < 0.4]
+    rng = np.random.default_rng(0)
+    with tempfile.TemporaryDirectory() as folder:
+
+        def rates(rows):
+            rows.to_parquet(path := Path(folder, "results.parquet"))
+            frozen = fit_formula(gather([path]))
+            return np.concatenate([frozen.formula.rates(cell.stages) for cell in frozen.cells])
+
+        while len(moves) < repeats:
+            cells = rng.choice(pool.cell.unique(), 3, replace=False)
+            runs = pool[pool.cell.isin(cells)].groupby("cell").sample(9, random_state=rng)[["cell", "run"]]
+            rows, (cell, run) = whole.merge(runs), runs.iloc[rng.integers(len(runs))]
+            is_bad = (rows.cell == cell) & (rows.run == run)
+            try:
+                without = rates(rows[~is_bad])
+            except InputError:  # these cells cannot identify a formula
+                continue
+            moves.append(np.abs(rates(rows.assign(val_loss=rows.val_loss.mask(is_bad, loss))) - without).max())
+    return {"largest_move": max(moves), "share_unmoved": float(np.mean(np.equal(moves, 0)))}
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("table", nargs="?", type=Path, help="a results table with two or more corpora")
     parser.add_argument("--repeats", type=int, default=100, help="synthetic tables for each design")
+    parser.add_argument("--spoil", type=float, metavar="LOSS", help="give one run this final loss")
     arguments = parser.parse_args()
-    print(json.dumps(left_out_gains(arguments.table) if arguments.table else coverage(arguments.repeats)))
+    if arguments.spoil:
+        print(json.dumps(spoilt_fits(arguments.table, arguments.spoil, arguments.repeats)))
+    else:
+        print(json.dumps(left_out_gains(arguments.table) if arguments.table else coverage(arguments.repeats)))

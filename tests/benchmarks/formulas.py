@@ -1,60 +1,66 @@
-"""Train a formula and the published one for real, and compare their gains over the best static rate.
+"""Hold formulas out for real, cell by cell, and print each one's gains as a line of JSON.
 
-    python tests/benchmarks/formulas.py FORMULA CORPUS... --cells 2x4x80/3000/150 3x4x96/6000/150
+    python tests/benchmarks/formulas.py tuned default --corpora CORPUS... --cells 2x4x80/3000/150 2x4x80/20000x20
 
-A cell is model/first cap/steps per stage, with five caps that double, under the protocol of --study. Each is a
-holdout of both formulas, which share their controls and seeds.
+A cell is model/first cap/steps per stage, with five caps that double, or model/tokens x epochs for a fixed corpus. The
+rest of the protocol is that of --study. On a fixed corpus, the first formula also meets the usual settings: dropout
+0.1 and weight decay 0.1, under its own learning-rate schedule.
 """
 
 import argparse
 import json
-import statistics
 import tempfile
+from dataclasses import asdict
+from pathlib import Path
 
-from dropout_decay import holdout
+from dropout_decay import holdout, run
+from dropout_decay.studies.claims.statistics import paired_gain
 
 
 def sizes_of(cell):
-    model, cap, steps = cell.split("/")
-    return {"model": model, "stream_token_caps": [int(cap) << stage for stage in range(5)], "stage_steps": int(steps)}
+    model, cap, *steps = cell.split("/")
+    if not steps:
+        tokens, epochs = cap.split("x")
+        return {"model": model, "stream_token_caps": [int(tokens)] * 3, "epochs": float(epochs)}
+    caps = [int(cap) << stage for stage in range(5)]
+    return {"model": model, "stream_token_caps": caps, "stage_steps": int(steps[0])}
+
+
+def against_the_usual(held_out, study, **settings):
+    own = held_out.schedules[held_out.candidate]
+    usual = own | {name: [0.1] * len(own["dropout"]) for name in ("dropout", "weight_decay")}
+    runs = run(study, schedules={"usual": usual, "own": own}, dropout_rates=[], formulas=[], **settings).runs
+    return asdict(paired_gain(*([of.val_loss[-1] for of in runs if of.schedule == name] for name in ("usual", "own"))))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("formula")
-    parser.add_argument("corpora", nargs="+")
+    parser.add_argument("formulas", nargs="+")
+    parser.add_argument("--corpora", nargs="+", required=True)
     parser.add_argument("--cells", nargs="+", required=True)
     parser.add_argument("--study", default="quick")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1001, 1002, 1003, 1004])
     parser.add_argument("--dropout-rates", type=float, nargs="+")
     parser.add_argument("--selection-seeds", type=int)
-    parser.add_argument("--output-dir")
+    parser.add_argument("--device")
+    parser.add_argument("--cache-gib", type=float)
+    parser.add_argument("--output-dir", type=Path)
     settings = vars(parser.parse_args())
-    formula, corpora, cells, study = map(settings.pop, ("formula", "corpora", "cells", "study"))
+    formulas, corpora, cells, study = map(settings.pop, ("formulas", "corpora", "cells", "study"))
+    tuning = {name: settings.pop(name) for name in ("dropout_rates", "selection_seeds")}
 
-    gains = []
     with tempfile.TemporaryDirectory() as scratch:
         settings["output_dir"] = settings["output_dir"] or scratch
-        for corpus in corpora:
-            for cell in cells:
-                sizes = sizes_of(cell)
-                sizes["models"] = sizes.pop("model")
-                published, ours = (
-                    holdout(of, study, corpus=corpus, **sizes, **settings) for of in ("published", formula)
-                )
-                gains.append((published.comparisons[0].gain, ours.comparisons[0].gain))
-                row = {"cell": f"{ours.cells[0].corpus}/{cell}", "best_static": ours.comparisons[0].control_dropout[0]}
-                row["rates"] = [round(rate, 3) for rate in ours.cells[0].dropout]
-                for name, found in [
-                    ("published", published.comparisons[0]),
-                    *((of.control, of) for of in ours.comparisons),
-                ]:
-                    row[f"gain of {name}" if name == "published" else f"gain over {name}"] = [
-                        round(value, 4) for value in (found.gain, found.low, found.high)
-                    ]
-                print(json.dumps(row), flush=True)
-    published_gain, gain = map(statistics.fmean, zip(*gains, strict=True))
-    print(json.dumps({"published_gain": published_gain, "gain": gain, "ratio": gain / published_gain}))
+        for corpus, cell in ((corpus, cell) for corpus in corpora for cell in cells):
+            sizes = sizes_of(cell)
+            sizes |= {"models": sizes.pop("model"), "corpus": corpus}
+            report = holdout(formulas, study, **sizes, **settings, **tuning)
+            first = report.cells[0]
+            row = {"cell": first.cell, "schedules": first.schedules, "split": first.split and asdict(first.split)}
+            row["comparisons"] = list(map(asdict, report.comparisons))
+            if "epochs" in sizes:
+                row["usual"] = against_the_usual(first, study, **sizes, **settings)
+            print(json.dumps(row), flush=True)
 
 
 if __name__ == "__main__":
