@@ -1,7 +1,6 @@
-"""The address of a database, and outlasting its absence."""
+"""The address of Optuna's database, and outlasting its absence."""
 
 import sqlite3
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from sqlalchemy import URL, exc, make_url
+from sqlalchemy import URL, NullPool, create_engine, exc, make_url
 
 from dropout_decay.base.errors import InputError
 from dropout_decay.base.progress import Progress
@@ -35,8 +34,6 @@ class Database:
 
     address: str
     password: str | None = field(default=None, repr=False)
-    stop_waiting: threading.Event = field(default_factory=threading.Event, repr=False)
-    """Set by a process that is leaving, so that none of its threads waits out an outage."""
 
     @classmethod
     def of_file(cls, path: Path) -> Self:
@@ -80,6 +77,10 @@ class Database:
     def __str__(self) -> str:
         return self.address if self.is_server else str(make_url(self.address).database)
 
+    def check(self) -> None:
+        engine = create_engine(self.url, poolclass=NullPool, **self.engine_options)
+        self.patiently(lambda: engine.connect().close(), seconds=0)
+
     def patiently(self, action: Callable[[], Outcome], seconds: float = PATIENCE_SECONDS) -> Outcome:
         """Repeat `action` while the database is away or busy. It must be safe to repeat from any point."""
         pause, waited = 0.1, 0.0
@@ -91,11 +92,11 @@ class Database:
                 if (fault := _database_fault(error)) is None:
                     raise
                 reason = str(fault.orig or fault).strip().splitlines()[0]
-                if not self._may_pass(fault) or waited >= seconds or self.stop_waiting.is_set():
+                if not self._may_pass(fault) or waited >= seconds:
                     raise DatabaseError(f"Cannot use {self} ({reason}). {self._cure(fault)}") from None
             if not waited:
                 Progress.notify(f"Waiting up to {seconds:.0f} s for {self} ({reason}).")
-            self.stop_waiting.wait(pause)
+            time.sleep(pause)
             # Capped, so that a laptop's sleep does not use up the patience.
             waited += min(time.monotonic() - began, 30)
             pause = min(2 * pause, _LONGEST_PAUSE)

@@ -68,7 +68,10 @@ def _add_corpus(parser: Parser, several: str = "read as one corpus") -> None:
 def _add_workers(parser: Parser) -> None:
     group = parser.add_argument_group("workers")
     group.add_argument("--workers", type=int, metavar="N", help="worker processes to start, over all of the devices")
-    group.add_argument("--storage", metavar="URL", help=f"{_STORAGE}, so that other machines can join")
+    group.add_argument("--storage", metavar="URL", help=f"{_STORAGE}, for Optuna's studies")
+    listen_help = "this machine's name or address, so that others can join (default: loopback; with --slurm, its name)"
+    group.add_argument("--listen", metavar="HOST[:PORT]", help=listen_help)
+    group.add_argument("--scheduler", metavar="ADDRESS", help="use the workers of this Dask cluster instead")
     slurm_help = "start the workers as a Slurm job array, with these options of sbatch (time is in minutes)"
     group.add_argument("--slurm", metavar="NAME=VALUE", help=slurm_help, **_MAYBE_EMPTY_LIST)
     silence_help = "the silence after which a worker's runs go to another (default: 60)"
@@ -194,11 +197,7 @@ def _build_parser() -> tuple[Parser, dict[str, Parser]]:
     inspecting.add_arguments(command("inspect", "look inside one or two kept models"))
 
     worker = command("worker", "train a job's runs until it ends")
-    worker.add_argument("output_dir", nargs="?", metavar="DIR", help="the job's folder, or its storage's URL")
-    worker.add_argument("--storage", metavar="URL", help=_STORAGE)
-    worker.add_argument("--job", metavar="NAME", help="needed only if the database has several running")
-    copy_help = "this machine's copy of a corpus, if it is not at the job's path; repeat the flag for each"
-    worker.add_argument("--corpus", nargs="+", action="append", metavar="SOURCE", help=copy_help)
+    worker.add_argument("output_dir", metavar="DIR", help="the job's folder, or a copy of its join.json")
     worker.add_argument("--device", help="default: the best one present of the job's kind")
     worker.add_argument("--cache-dir", metavar="DIR", help="default: the job's if this machine sees it, or the user's")
     worker.add_argument("--cache-gib", type=float, metavar="N", help="default: the job's")

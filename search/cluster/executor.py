@@ -1,212 +1,233 @@
-"""The job's side of the queue: starting workers, and waiting for the runs that they train."""
+"""The job's side of a Dask cluster: it cuts its runs into stacks, and submits each as a task."""
 
-import os
-import signal
-import subprocess
-import sys
+import math
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Self
+from dataclasses import replace
+from functools import partial
+from itertools import count, islice
+from queue import Empty, SimpleQueue
+from typing import Any, NamedTuple, Self
 
-from dropout_decay.base.errors import InputError
+from distributed import Client, KilledWorker
+
+from dropout_decay.base.errors import InputError, describe
+from dropout_decay.base.files import atomic_path
 from dropout_decay.base.progress import Progress
-from dropout_decay.search.cluster.queue import MOST_RETRIES, Queue, WorkerRow
-from dropout_decay.search.cluster.worker import JOINING, Assignment, beat_seconds
-from dropout_decay.search.database import DatabaseError
-from dropout_decay.search.runs.activity import WorkerStatus, has_ended_here, process_name
+from dropout_decay.search.cluster import tasks as remote
+from dropout_decay.search.cluster.pools import Pool
+from dropout_decay.search.runs.activity import WorkerStatus
 from dropout_decay.search.runs.executor import Executor, Finished, Task
+from dropout_decay.search.runs.identity import run_id
 from dropout_decay.search.runs.ledger import Ledger
 
-LOG_FOLDER = "logs"
-_SECONDS_TO_LEAVE = 10
+_SECONDS_BETWEEN_LOOKS = 0.2
+_SECONDS_TO_LEAVE = 5
+_SCHEDULER_LOST = "The Dask scheduler is gone. No finished run is lost, and the same command resumes."
 
 
-def worker_environment(password: str | None) -> dict[str, str]:
-    """A worker imports what the job does. A command line or a script, which others can read, has no password."""
-    return {"PYTHONPATH": os.pathsep.join(sys.path)} | ({"PGPASSWORD": password} if password else {})
+class _Waiting(NamedTuple):
+    task: Task
+    key: str
+    holder: str | None
+    """The worker that trained the longest beginning of this run, and so has its checkpoint."""
 
 
-class WorkerPool(ABC):
-    @abstractmethod
-    def start(self) -> None: ...
-
-    @abstractmethod
-    def tend(self) -> dict[str, str]:
-        """The workers known to have died since the last call, with the causes."""
-
-    @abstractmethod
-    def is_spent(self) -> bool:
-        """Whether it had workers, and none is left or still to come."""
-
-    @abstractmethod
-    def stop(self) -> None: ...
+class _Submitted(NamedTuple):
+    task: Task
+    worker: str
+    work_done: float = 0.0
 
 
-class LocalPool(WorkerPool):
-    def __init__(self, assignments: Sequence[Assignment], environment: Mapping[str, str], folder: Path) -> None:
-        self.assignments, self.environment, self.logs = assignments, environment, folder / LOG_FOLDER
-        self._processes: dict[int, subprocess.Popen[bytes]] = {}
-        self._restarts_left = (MOST_RETRIES + 1) * len(assignments)
-
-    def _log(self, index: int) -> Path:
-        return self.logs / f"worker-{index + 1}.log"
-
-    def _spawn(self, index: int) -> None:
-        self.logs.mkdir(exist_ok=True)
-        with self._log(index).open("ab") as log:
-            # A session of its own keeps the terminal's Ctrl-C from it: the job passes that on.
-            self._processes[index] = process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __package__],
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                bufsize=0,
-                env={**os.environ, **self.environment},
-                start_new_session=True,
-            )
-        assert process.stdin
-        with suppress(BrokenPipeError):  # `tend` reports its death
-            process.stdin.write(self.assignments[index].model_dump_json().encode() + b"\n")
-
-    def start(self) -> None:
-        for index in range(len(self.assignments)):
-            self._spawn(index)
-
-    def tend(self) -> dict[str, str]:
-        died = {}
-        for index, process in list(self._processes.items()):
-            if (status := process.poll()) is None:
-                continue
-            self._processes.pop(index).communicate()
-            if status > 0:
-                died[process_name(process.pid)] = f"exited with status {status}; see {self._log(index)}"
-                continue
-            if status < 0:
-                died[process_name(process.pid)] = f"was killed by {signal.Signals(-status).name}"
-            # One that left in order was asked to by a signal, or gave up on a job that was suspended.
-            if self._restarts_left:
-                self._restarts_left -= 1
-                self._spawn(index)
-        return died
-
-    def is_spent(self) -> bool:
-        return bool(self.assignments) and not self._processes
-
-    def stop(self) -> None:
-        for process in self._processes.values():
-            process.terminate()
-            process.send_signal(signal.SIGCONT)
-        for process in self._processes.values():
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(_SECONDS_TO_LEAVE)
-            process.kill()
-            process.communicate()
+def _beginnings(task: Task, key: str) -> list[str]:
+    """The ids of a run's first stages, longest first."""
+    longest = min(task.stages.stop, len(task.cell.stages) - 1)
+    return [run_id(task.cell.key, task.runs[key], n_stages) for n_stages in range(longest, 0, -1)]
 
 
-_SECONDS_BETWEEN_LOOKS = 0.02
+class DaskExecutor(Executor):
+    """Workers are known by their addresses. Dask's thread only fills the inbox, so nothing here needs a lock."""
 
-
-@dataclass
-class _Seen:
-    beat: float
-    work_done: float
-    silence: float = 0.0
-
-
-class QueueExecutor(Executor):
-    def __init__(
-        self, queue: Queue, pool: WorkerPool, ledger: Ledger, progress: Progress, heartbeat_seconds: float
-    ) -> None:
+    def __init__(self, client: Client, spec: remote.JobSpec, pool: Pool, ledger: Ledger, progress: Progress) -> None:
         super().__init__(progress)
-        self.queue, self.pool, self.ledger = queue, pool, ledger
-        self._heartbeat_seconds, self._interval = heartbeat_seconds, beat_seconds(heartbeat_seconds) / 2
-        self._present: list[WorkerStatus] = []
-        self._seen = {row.name: _Seen(row.beat, row.work_done) for row in queue.workers()}
-        self._last_cause, self._has_started, self._next_check, self._seconds_without_workers = "", False, 0.0, 0.0
+        self.client, self.spec, self.pool, self.ledger = client, spec, pool, ledger
+        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._joining: dict[str, Future[remote.Member]] = {}
+        self._refused: set[str] = set()
+        self._members: dict[str, remote.Member] = {}
+        self._waiting: list[_Waiting] = []
+        self._submitted: dict[int, _Submitted] = {}
+        self._finished: list[Finished] = []
+        self._holders: dict[str, str] = {}
+        self._silent: dict[str, float] = {}
+        self._numbers, self._last_failure, self._next_look, self._seconds_without_workers = count(), "", 0.0, 0.0
+
+    @contextmanager
+    def in_use(self, cells: bytes) -> Iterator[Self]:
+        client, name, is_finished = self.client, self.spec.name, False
+        topics = {name: self._on_progress, "all": self._on_event, "scheduler": self._on_event}
+        for topic, handle in topics.items():
+            client.subscribe_topic(topic, lambda event, handle=handle: self._inbox.put(partial(handle, event[1])))
+        try:
+            client.register_plugin(remote.Unpin(), name)
+        except (ImportError, AttributeError) as error:
+            raise InputError(f"Install this release of dropout-decay on the Dask scheduler too ({error}).") from None
+        client.publish_dataset(cells, name=name, override=True)
+        try:
+            yield self
+            is_finished = True
+        finally:
+            leave = partial(client.run, remote.leave, on_error="ignore")
+            with suppress(Exception):  # a scheduler or a worker that is gone needs no farewell
+                for topic in topics:
+                    client.unsubscribe_topic(topic)
+                for call in (client.unpublish_dataset, client.unregister_scheduler_plugin):
+                    client.sync(call, name, callback_timeout=_SECONDS_TO_LEAVE)
+                client.sync(leave, name, is_finished, callback_timeout=_SECONDS_TO_LEAVE)
+            self.pool.stop()
 
     def workers(self) -> list[WorkerStatus]:
-        return self._present
+        held = Counter(of.worker for of in list(self._submitted.values()) for _ in of.task.runs)
+        return [
+            WorkerStatus(member.name, member.engine.device if member.engine else "your function", held[address])
+            for address, member in list(self._members.items())
+        ]
 
     def clock(self) -> float:
         """It stands still while there is no worker, as when they wait in Slurm's queue."""
         return time.monotonic() - self._seconds_without_workers
 
-    @contextmanager
-    def in_use(self) -> Iterator[Self]:
-        try:
-            yield self
-            self._check_workers(is_waiting=False)
-            self.queue.finish()
-        finally:
-            self.queue.database.stop_waiting.set()
-            self.pool.stop()
-            with suppress(DatabaseError):
-                self.queue.beat_for_job(is_leaving=True)
-
     def train(self, tasks: Sequence[Task]) -> Iterator[Finished]:
-        awaited = {key: task for task in tasks for key in task.runs}
         for task in tasks:
-            self.queue.add(task.cell.key, task.stages.stop, task.runs)
-        if tasks and not self._has_started:  # a job with nothing to train starts nobody
-            self.pool.start()
-            self._has_started = True
-        with self.progress.showing(tasks[0].label if len(tasks) == 1 else f"{len(awaited)} runs"):
-            while awaited:
-                if not (endings := [ending for ending in self.queue.endings() if ending.key in awaited]):
-                    self._wait()
-                    continue
-                if self.ledger.folder.engine is None:
-                    self.ledger.change_folder(engine=self.queue.engine())
-                losses = {ending.key: ending.losses for ending in endings if ending.losses}
-                yield Finished(losses, sum(ending.stages_trained for ending in endings))
-                for key, _, stages_trained, error in endings:
-                    task = awaited.pop(key)
-                    self.progress.expect((stages_trained - len(task.stages)) * task.stage_work)
-                    if key not in losses:
-                        run, gave_up = task.runs[key], f"its worker died or fell silent {MOST_RETRIES + 1} times"
-                        cause = error or f"{gave_up}, perhaps for want of memory."
-                        raise InputError(f"{run.schedule.name} of {task.cell.name}, seed {run.seed}, failed: {cause}")
-                self.queue.forget(losses.keys())
+            self._add(task)
+        with self.progress.showing(tasks[0].label if len(tasks) == 1 else f"{len(self._waiting)} runs"):
+            self._submit_stacks()
+            while self._waiting or self._submitted:
+                began, had_workers = time.monotonic(), bool(self._members)
+                try:
+                    self._read_inbox()
+                    self._submit_stacks()
+                finally:  # what finished beside a failure is kept
+                    if finished := self._finished:
+                        self._finished = []
+                        yield Finished.join(finished)
+                self._seconds_without_workers += 0 if had_workers else time.monotonic() - began
 
-    def _wait(self) -> None:
-        began = time.monotonic()
-        if began > self._next_check:
-            self._check_workers(is_waiting=True)
-            self._next_check = time.monotonic() + self._interval
-        time.sleep(_SECONDS_BETWEEN_LOOKS)
-        if all(worker.device == JOINING for worker in self._present):
-            self._seconds_without_workers += time.monotonic() - began
+    def _add(self, task: Task) -> None:
+        # Runs that begin alike stand together, so that one stack is likely to take them all.
+        for key in sorted(task.runs, key=lambda key: (task.runs[key].seed, task.runs[key].schedule.dropout)):
+            holders = map(self._holders.get, _beginnings(task, key))
+            self._waiting.append(_Waiting(task, key, next((of for of in holders if of in self._members), None)))
 
-    def _absence(self, row: WorkerRow, died: dict[str, str]) -> str | None:
-        """None for a worker that is present, and empty for one that left in order."""
-        seen = self._seen.setdefault(row.name, _Seen(0.0, 0.0))
-        self.progress.advance(max(0.0, row.work_done - seen.work_done))
-        # Silence is counted in checks, not by a clock: clocks differ, and an outage or a sleep stops both sides.
-        seen.silence = seen.silence + self._interval if row.beat == seen.beat else 0.0
-        seen.beat, seen.work_done = row.beat, row.work_done
-        if row.exit_cause is not None:
-            return row.exit_cause and f"left: {row.exit_cause}"
-        if row.name in died:
-            return died[row.name]
-        # Containers can share a host's name without seeing its processes, so it must have missed a beat too.
-        if has_ended_here(row.name) and time.time() - row.beat > 3 * self._interval:
-            return "died"
-        return f"was silent for {self._heartbeat_seconds:g} s" if seen.silence > self._heartbeat_seconds else None
+    def _read_inbox(self) -> None:
+        if time.monotonic() > self._next_look:
+            self._look_for_workers()
+            self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+        with suppress(Empty):
+            self._inbox.get(timeout=_SECONDS_BETWEEN_LOOKS)()
+        while not self._inbox.empty():
+            self._inbox.get()()
 
-    def _check_workers(self, *, is_waiting: bool) -> None:
-        self.queue.beat_for_job()
-        died, is_spent = self.pool.tend(), is_waiting and self.pool.is_spent()
-        rows = self.queue.workers()
-        absent = {row.name: cause for row in rows if (cause := self._absence(row, died)) is not None}
-        self.queue.dismiss(absent)
-        self._present = [WorkerStatus(row.name, row.device, row.n_runs) for row in rows if row.name not in absent]
-        for name, cause in (died | {name: cause for name, cause in absent.items() if cause}).items():
-            self._last_cause = f" Worker {name} {cause}"
-            self.ledger.add_failure(f"worker {name}", cause)
-            self.progress.notify(f"Worker {name} {cause.rstrip('.')}. Any runs that it held are offered again.")
-        if is_spent and not self._present:
-            raise InputError(f"No worker is left; their logs are in {self.ledger.path.parent}.{self._last_cause}")
+    def _submit(self, handle: Callable[[Future[Any]], None], *call: Any, **where: Any) -> Future[Any]:
+        """Nothing may keep a future that is done, or Dask would keep its result, and compute it again if it is lost."""
+        future: Future[Any] = self.client.get_executor(pure=False, **where).submit(*call)
+        future.add_done_callback(lambda done: self._inbox.put(partial(handle, done)))
+        return future
+
+    def _look_for_workers(self) -> None:
+        try:
+            present = self.client.nthreads()
+        except (OSError, AttributeError) as error:  # a client that has given up has no `scheduler`
+            raise InputError(_SCHEDULER_LOST) from error
+        for address in present.keys() - {*self._joining, *self._members, *self._refused}:
+            handle = partial(self._on_joined, address)
+            self._joining[address] = self._submit(handle, remote.join, self.spec, workers=[address])
+        if not (self.pool.tend(bool(self._refused)) or self._joining or self._members):
+            logs = f"The logs are in {self.pool.logs}." if self.pool.size else ""
+            raise InputError(f"No worker is left. {self._last_failure}{logs}".strip())
+
+    def _submit_stacks(self) -> None:
+        """Only for workers that are free, since a stack's best size depends on who has joined by then."""
+        free = self._members.keys() - {stack.worker for stack in self._submitted.values()}
+        n_open = len(self._waiting) + sum(len(stack.task.runs) for stack in self._submitted.values())
+        share = math.ceil(n_open / max(len(self._members) + len(self._joining), self.pool.size, 1))
+        holders = {of.holder for of in self._waiting}
+        for worker in sorted(free, key=lambda worker: worker not in holders):
+            if not self._waiting:
+                return
+            # Its own branches, then runs that nobody has begun, and then others' branches rather than nothing.
+            order = sorted(self._waiting, key=lambda of: (of.holder != worker, of.holder is not None))
+            task = order[0].task
+            size = min(share, self._members[worker].most_runs.get(task.cell.key, 1))
+            alike = (of.key for of in order if of.task is task and (of.holder == worker or order[0].holder != worker))
+            runs = {key: task.runs[key] for key in islice(alike, size)}
+            self._waiting = [of for of in self._waiting if not (of.task is task and of.key in runs)]
+            keep = {path: run for path, run in task.keep.items() if run_id(task.cell.key, run) in runs}
+            stack = remote.Stack(next(self._numbers), task.cell.key, runs, task.stages, keep)
+            self._submitted[stack.number] = _Submitted(task._replace(runs=runs, keep=keep), worker)
+            handle = partial(self._on_trained, stack.number)
+            self._submit(handle, remote.train, self.spec, stack, workers=[worker], allow_other_workers=True)
+
+    def _on_joined(self, address: str, join: Future[remote.Member]) -> None:
+        if not self._joining.pop(address, None):  # it has left
+            return
+        if join.cancelled():
+            raise InputError(_SCHEDULER_LOST)
+        if error := join.exception():
+            self._refused.add(address)
+            self._record_failure(address, f"was refused: {describe(error)}")
+        else:
+            self._members[address] = member = join.result()
+            self.spec = replace(self.spec, engine=self.spec.engine or member.engine)
+
+    def _on_progress(self, report: tuple[int, str, float]) -> None:
+        number, worker, work_done = report
+        if stack := self._submitted.get(number):
+            self.progress.advance(max(0.0, work_done - stack.work_done))
+            self._submitted[number] = _Submitted(stack.task, worker, max(work_done, stack.work_done))
+
+    def _on_event(self, event: dict[str, Any]) -> None:
+        if event.get("action") == "worker-ttl-timed-out":
+            self._silent |= dict.fromkeys(event["workers"], event["ttl"])
+        elif event.get("action") == "remove-worker":
+            self._refused.discard(address := event["worker"])
+            if join := self._joining.pop(address, None):
+                join.cancel()
+            if address in self._members and not event["expected"]:
+                silence = self._silent.pop(address, None)
+                self._record_failure(address, f"was silent for {silence:g} s" if silence else "died")
+            self._members.pop(address, None)
+
+    def _record_failure(self, address: str, cause: str) -> None:
+        name = self._members[address].name if address in self._members else address
+        self.ledger.add_failure(f"worker {name}", cause)
+        self._last_failure = f"Worker {name} {cause.rstrip('.')}. "
+        self.progress.notify(f"{self._last_failure}Any runs that it held go to another.")
+
+    def _on_trained(self, number: int, future: Future[Any]) -> None:
+        task, worker, work_done = self._submitted.pop(number)
+        if future.cancelled():
+            raise InputError(_SCHEDULER_LOST)
+        if isinstance(error := future.exception(), remote.RefusedError):
+            self._members.pop(worker, None)  # it joined before the engine was settled, and must join again
+            self._add(task)
+            return
+        if error:
+            deaths = isinstance(error, KilledWorker) and error.allowed_failures + 1
+            cause = f"its worker died or fell silent {deaths} times, perhaps for want of memory." if deaths else None
+            run, others = next(iter(task.runs.values())), f", or one of the {len(task.runs) - 1} in its stack"
+            subject = f"{run.schedule.name} of {task.cell.name}, seed {run.seed}{others * (len(task.runs) > 1)}"
+            raise InputError(f"{subject}, failed: {cause or describe(error)}") from error
+        finished, weights = future.result()
+        if self.spec.engine and not self._holders:  # the first result ties the folder to its engine
+            self.ledger.change_folder(engine=self.spec.engine.model_dump())
+        for path, content in weights.items():
+            with atomic_path(path) as scratch:
+                scratch.write_bytes(content)
+        self._holders |= {beginning: worker for key in task.runs for beginning in _beginnings(task, key)}
+        self.progress.expect((finished.stages_trained - len(task.runs) * len(task.stages)) * task.stage_work)
+        self.progress.advance(max(0.0, finished.stages_trained * task.stage_work - work_done))
+        self._finished.append(finished)

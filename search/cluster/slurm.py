@@ -3,24 +3,22 @@
 import os
 import shlex
 import shutil
-import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
-from types import FrameType
-from typing import Any
 
 import submitit
 import torch
-from submitit.core.utils import DelayedSubmission, FailedJobError
+from submitit.core.utils import FailedJobError
 
 from dropout_decay.base.errors import InputError
 from dropout_decay.base.progress import Progress
-from dropout_decay.search.cluster.executor import LOG_FOLDER, WorkerPool
-from dropout_decay.search.cluster.worker import Assignment, work
+from dropout_decay.search.cluster.pools import Pool
+from dropout_decay.search.cluster.tasks import Host
+from dropout_decay.search.cluster.worker import work
 
 _DEFAULT_MINUTES = 240
 _MOST_TIMEOUTS = 100
@@ -29,31 +27,13 @@ _SECONDS_BETWEEN_LOOKS = 15
 _OWN_OPTIONS = ("time", "signal_delay_s", "array_parallelism")
 
 
-def _leave_whether_or_not_requeued() -> None:
-    """submitit's handler raises if Slurm has requeued the job already, which must not pass for a run's failure."""
-    warning = signal.Signals[f"SIG{submitit.JobEnvironment.USR_SIG}"]
-    requeue = signal.getsignal(warning)
+class _Task(submitit.helpers.Checkpointable):
+    """As a `Checkpointable`, it is requeued at its time limit too."""
 
-    def leave(number: int, frame: FrameType | None) -> None:
-        assert callable(requeue)
-        try:
-            requeue(number, frame)
-        except Exception as error:
-            raise SystemExit(f"submitit did not requeue this worker: {error}") from None
-
-    signal.signal(warning, leave)
-
-
-class _Task:
-    def __call__(self, assignment: str) -> None:
-        _leave_whether_or_not_requeued()
+    def __call__(self, join_file: Path) -> None:
         torch.set_num_threads(int(os.environ.get("SLURM_CPUS_ON_NODE", torch.get_num_threads())))
         with suppress(KeyboardInterrupt):  # from the job, when it ends
-            work(Assignment.model_validate_json(assignment))
-
-    def checkpoint(self, assignment: str) -> DelayedSubmission:
-        """With this, submitit requeues it at its time limit too. Its state is in the queue and the cache."""
-        return DelayedSubmission(self, assignment)
+            work(join_file, Host())
 
 
 def check_slurm(options: Mapping[str, str]) -> None:
@@ -66,64 +46,45 @@ def check_slurm(options: Mapping[str, str]) -> None:
             raise InputError(f"--slurm {name} must be a whole number (time is in minutes), not {value!r}.")
 
 
-class SlurmPool(WorkerPool):
+class SlurmPool(Pool):
     def __init__(
-        self,
-        assignment: Assignment,
-        n_workers: int,
-        options: Mapping[str, str],
-        environment: Mapping[str, str],
-        folder: Path,
+        self, logs: Path, join_file: Path, size: int, job: str, device: str, options: Mapping[str, str]
     ) -> None:
-        self.assignment, self.n_workers, self.environment = assignment, n_workers, environment
-        self.name, self.logs = f"dropout-decay-{assignment.job.rpartition('-')[2]}", folder.absolute() / LOG_FOLDER
+        super().__init__(logs, size)
+        self._join_file, self._name = join_file, f"dropout-decay-{job.rpartition('-')[2]}"
         asks_for_gpu = any("gpu" in name or name == "gres" for name in options)
-        gpu = {"gpus_per_node": 1} if assignment.device == "cuda" and not asks_for_gpu else {}
+        gpu = {"gpus_per_node": 1} if device == "cuda" and not asks_for_gpu else {}
         others = {name: value or True for name, value in options.items() if name not in _OWN_OPTIONS}
-        self.parameters: dict[str, Any] = {
+        self._parameters = {
             "time": _DEFAULT_MINUTES,
             **{name: int(value) for name, value in options.items() if name in _OWN_OPTIONS},
-            "additional_parameters": {"requeue": True, **gpu, **others, "job_name": self.name},
+            "additional_parameters": {"requeue": True, **gpu, **others, "job_name": self._name},
+            "setup": [f"export PYTHONPATH={shlex.quote(os.pathsep.join(sys.path))}"],
         }
         self._next_look, self._has_members = 0.0, True
 
     def _slurm(self, *command: str) -> subprocess.CompletedProcess[str]:
-        return subprocess.run([*command, "--me", f"--name={self.name}"], capture_output=True, text=True, check=False)
+        return subprocess.run([*command, "--me", f"--name={self._name}"], capture_output=True, text=True, check=False)
 
-    def start(self) -> None:
+    def _start(self) -> None:
         self.stop()  # an array that outlived a job that was killed
         executor = submitit.SlurmExecutor(self.logs, _MOST_TIMEOUTS, python=shlex.join([sys.executable, "-P"]))
-        executor.update_parameters(stderr_to_stdout=True, **self.parameters)
+        executor.update_parameters(stderr_to_stdout=True, **self._parameters)
         try:
-            with _exported(self.environment):
-                jobs = executor.map_array(_Task(), [self.assignment.model_dump_json()] * self.n_workers)
+            jobs = executor.map_array(_Task(), [self._join_file] * self.size)
         except FailedJobError as error:
             raise InputError(f"Slurm refused the workers: {str(error).strip()} Check --slurm.") from None
         Progress.notify(f"Submitted Slurm job {jobs[0].job_id.partition('_')[0]}; its logs are in {self.logs}.")
 
-    def tend(self) -> dict[str, str]:
-        return {}
-
-    def is_spent(self) -> bool:
+    def tend(self, some_are_refused: bool) -> bool:
+        if not self._next_look:
+            self._start()
         if time.monotonic() > self._next_look:
             self._next_look, listed = time.monotonic() + _SECONDS_BETWEEN_LOOKS, self._slurm("squeue", "--noheader")
             self._has_members = bool(listed.stdout.strip() or listed.returncode)
-        return not self._has_members
+        return self._has_members
 
     def stop(self) -> None:
-        # submitit ignores the SIGTERM of a plain scancel. SIGINT lets a worker hand its runs back first.
+        # submitit ignores the SIGTERM of a plain scancel, which would leave a worker running until Slurm kills it.
         self._slurm("scancel", "--state=RUNNING", "--signal=INT")
         self._slurm("scancel")
-
-
-@contextmanager
-def _exported(environment: Mapping[str, str]) -> Iterator[None]:
-    """sbatch passes its own environment to the job."""
-    before = dict(os.environ)
-    os.environ.update(environment)
-    try:
-        yield
-    finally:
-        for name in environment:
-            del os.environ[name]
-        os.environ.update(before)

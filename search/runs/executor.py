@@ -22,7 +22,7 @@ class Task(NamedTuple):
     """Any stages before these have been asked for already."""
     label: str = ""
     keep: Mapping[Path, Run] = {}
-    """The files of weights that are wanted, which only the built-in GPT in this process can give."""
+    """The files of weights that are wanted, which only the built-in GPT can give."""
 
     @property
     def stage_work(self) -> float:
@@ -33,6 +33,11 @@ class Finished(NamedTuple):
     losses: dict[str, Losses]
     stages_trained: int
     """Since the last of these."""
+
+    @classmethod
+    def join(cls, parts: Sequence["Finished"]) -> "Finished":
+        losses = {key: of for part in parts for key, of in part.losses.items()}
+        return cls(losses, sum(part.stages_trained for part in parts))
 
 
 class Executor(ABC):

@@ -59,7 +59,7 @@ def rows_of_version_1(database: sql.Connection, folder: Path) -> Iterator[Row]:
         facts[kind][key] = json.loads(value)
     job, cells = facts["job"], [_cell(key, cell) for key, cell in facts["cell"].items()]
     folder_id = job.get("id") or uuid.uuid4().hex
-    yield FolderRow(1, folder_id, job.get("engine"), None, facts["search"], **job.get("home", {}))
+    yield FolderRow(1, folder_id, job.get("engine"), None, facts["search"], job.get("home", {}).get("address"))
     yield from cells
     yield from (CorpusRow(key, CorpusRecord(**record)) for key, record in facts["corpus"].items())
     yield from (RoundingRow(key, limits=limits) for key, limits in facts["capacity"].items())

@@ -23,7 +23,7 @@ class Row:
 
 @dataclass(frozen=True)
 class FolderRow(Row):
-    """The one row of what the folder must keep to, and where its workers find it."""
+    """The one row of what the folder must keep to."""
 
     key: int = 1
     id: str = ""
@@ -31,9 +31,8 @@ class FolderRow(Row):
     checked_with_torch: str | None = None
     search: dict[str, Any] = field(default_factory=dict)
     """What its trials depend on."""
-    job: str | None = None
     address: str | None = None
-    host: str | None = None
+    """Of the server that has its studies."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Where a job runs and keeps its files."""
 
 import re
+import socket
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -13,6 +14,7 @@ from dropout_decay.base.record import Record, Whole
 from dropout_decay.model.protocol import Protocol
 
 MOST_WORKERS = 1000
+JOIN_FILE = "join.json"
 
 
 def _joined(devices: Any) -> Any:
@@ -40,21 +42,27 @@ class Placement(Record):
     workers: Whole | None = Field(default=None, ge=0, le=MOST_WORKERS)
     storage: str | None = Field(default=None, repr=False, min_length=1)
     slurm: Annotated[dict[str, str] | None, BeforeValidator(_as_options)] = None
+    listen: str | None = None
+    """HOST or HOST:PORT."""
+    scheduler: str | None = Field(default=None, min_length=1)
+    client: Any = Field(default=None, repr=False)
     heartbeat_seconds: float = Field(default=60.0, ge=1)
 
     @model_validator(mode="after")
     def _is_coherent(self) -> Self:
-        if self.slurm is not None and not self.storage:
-            raise ValueError("--slurm needs --storage postgresql://..., since machines cannot safely share SQLite.")
+        given = [
+            name for name in ("scheduler", "client", "workers", "slurm", "listen") if getattr(self, name) is not None
+        ]
+        if self.uses_other_cluster and (others := given[1:] or {"heartbeat_seconds"} & self.model_fields_set):
+            raise ValueError(f"{given[0]} names a cluster that is set up already. Leave out {' and '.join(others)}.")
+        if self.client is not None and not hasattr(getattr(self.client, "scheduler", None), "address"):
+            raise ValueError(f"client is a Dask client that is connected, not {self.client!r:.80}.")
+        if self.listen is not None and not re.fullmatch(r"(?!0[.0]*(:|$))[\w.-]+(:\d{1,5})?", self.listen):
+            raise ValueError(f"--listen is HOST or HOST:PORT, by which others reach this machine, not {self.listen!r}.")
         if self.slurm is not None and not self.workers:
             raise ValueError("--slurm needs --workers N, the size of the job array.")
         if self.trains_here and self.n_workers < len(self.devices):
             raise ValueError(f"--workers {self.workers} would leave some of {self.device} idle.")
-        if self.keep_weights and self.has_workers:
-            raise ValueError(
-                "--keep-weights needs a job without workers. Run it with workers first, and then again with "
-                "--keep-weights instead: with the same cache, only the last stages are trained again."
-            )
         return self
 
     @property
@@ -63,16 +71,25 @@ class Placement(Record):
 
     @property
     def has_workers(self) -> bool:
-        return self.workers is not None or self.storage is not None or len(self.devices) > 1
+        return self.workers is not None or self.listen is not None or self.uses_other_cluster or len(self.devices) > 1
+
+    @property
+    def address(self) -> str:
+        """Of the job's own scheduler, which only Slurm's nodes reach unless the user says so."""
+        return self.listen or ("127.0.0.1" if self.slurm is None else socket.gethostname())
+
+    @property
+    def uses_other_cluster(self) -> bool:
+        return self.scheduler is not None or self.client is not None
 
     @property
     def n_workers(self) -> int:
         """That the job starts."""
-        return len(self.devices) if self.workers is None else self.workers
+        return self.workers if self.workers is not None else 0 if self.uses_other_cluster else len(self.devices)
 
     @property
     def trains_here(self) -> bool:
-        return self.slurm is None and self.workers != 0
+        return self.slurm is None and self.n_workers > 0
 
     def folder(self, name: str, identity: object) -> Path:
         """By default each distinct job has a folder of its own, in which the same command resumes."""
@@ -82,9 +99,10 @@ class Placement(Record):
         return Path("outputs") / f"{label}-{content_hash([identity, self.device, self.precision])[:6]}"
 
 
+_WORKER_SETTINGS = ("device", "workers", "listen", "scheduler", "client")
 _FOR_THE_GPT = {
     *Protocol.model_fields,
-    *Placement.model_fields.keys() - {"output_dir", "cache_dir", "cache_gib"},
+    *("precision", "keep_weights"),
     *("models", "corpus", "holdout_corpus", "use_cached_data", "encoding", "text_column", "keep_order", "tokenizer"),
 }
 
@@ -101,3 +119,5 @@ def check_own_cells(groups: Sequence[Any], settings: Mapping[str, object]) -> No
             raise InputError("Two of the cells are the same. Remove one.")
     for name in sorted(_FOR_THE_GPT & {name for name, value in settings.items() if value is not None}):
         raise InputError(f"{name} is a setting of the built-in GPT. With your own cells, your function decides it.")
+    if settings.get("device") and not Placement(**{of: settings.get(of) for of in _WORKER_SETTINGS}).has_workers:
+        raise InputError("device only places workers. Without them, your function decides where it trains.")

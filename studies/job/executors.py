@@ -1,11 +1,8 @@
-"""The executor that a job asks for: this process, workers here or elsewhere, or a user's function."""
+"""The executor that a job asks for: this process, or workers here or elsewhere."""
 
-import shlex
-import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from importlib.util import find_spec
-from itertools import cycle, islice
 
 import torch
 
@@ -13,12 +10,9 @@ from dropout_decay.base.errors import InputError
 from dropout_decay.base.files import content_hash
 from dropout_decay.base.progress import Progress
 from dropout_decay.model.devices.checks import require_sound
-from dropout_decay.model.devices.engine import ENGINE_VERSION, Engine, choose_engine, engine_like, present_devices
+from dropout_decay.model.devices.engine import Engine, choose_engine, engine_like
 from dropout_decay.model.devices.layout import measure_limits
 from dropout_decay.model.protocol import Protocol
-from dropout_decay.search.cluster import queue as queues
-from dropout_decay.search.cluster.executor import LocalPool, QueueExecutor, WorkerPool, worker_environment
-from dropout_decay.search.cluster.worker import Assignment, CellSpec, JobSpec
 from dropout_decay.search.database import Database
 from dropout_decay.search.runs.cell import Cell, GptCell
 from dropout_decay.search.runs.executor import Executor
@@ -26,21 +20,23 @@ from dropout_decay.search.runs.gpt_executor import GptExecutor
 from dropout_decay.search.runs.ledger import Ledger
 from dropout_decay.search.runs.own_cell import OwnExecutor
 from dropout_decay.search.runs.stage_cache import StageCache
-from dropout_decay.studies.config.placement import Placement
+from dropout_decay.studies.config.placement import JOIN_FILE, Placement
 
 
 def check_placement(placement: Placement, protocols: Sequence[Protocol]) -> None:
     """Refuse, before anything is written, a database, device or cluster that cannot serve."""
     if placement.storage:
-        with closing(queues.Queue(Database.of_server(placement.storage))) as queue:
-            queue.patience = 0
-            queue.jobs()
+        Database.of_server(placement.storage).check()
     if placement.slurm is not None:
         if not find_spec("submitit"):
             raise InputError("--slurm needs submitit. Install dropout-decay with its `slurm` extra.")
         from dropout_decay.search.cluster.slurm import check_slurm
 
         check_slurm(placement.slurm)
+    if placement.has_workers:
+        from dropout_decay.studies.job.cluster import check_cluster
+
+        check_cluster(placement)
     if not placement.trains_here:
         if placement.device not in ("auto", "cpu", "cuda", "mps"):
             raise InputError(f"Workers elsewhere take a kind of device: cpu, cuda or mps, not {placement.device!r}.")
@@ -69,16 +65,12 @@ def _local_engine(ledger: Ledger, placement: Placement) -> Engine:
     return engine
 
 
-def _is_asked_for(engine: Engine, kind: str, precision: str) -> bool:
-    return kind in ("auto", engine.kind) and precision in ("auto", engine.precision)
-
-
 def _engine_elsewhere(ledger: Ledger, placement: Placement) -> Engine | None:
     """The folder's, if it has one yet."""
     if (stored := ledger.folder.engine) is None:
         return None
     engine = Engine(**stored)
-    if not _is_asked_for(engine, placement.device, placement.precision):
+    if placement.device not in ("auto", engine.kind) or placement.precision not in ("auto", engine.precision):
         raise InputError(
             f"{ledger.path.parent} holds runs from {engine}, which cannot be paired with runs from another kind of "
             "device or precision. Choose another --output-dir."
@@ -86,63 +78,19 @@ def _engine_elsewhere(ledger: Ledger, placement: Placement) -> Engine | None:
     return engine
 
 
-def _open_queue(queue: queues.Queue, ledger: Ledger, spec: JobSpec, engine: Engine | None) -> None:
-    queue.job = job_name(ledger)
-    queue.open(spec.model_dump(mode="json"), engine.model_dump() if engine else None)
-    if (settled := queue.engine()) is None:
-        return
-    offered = Engine(**settled)
-    if not _is_asked_for(offered, spec.device, spec.precision) or (engine and engine.rounding != offered.rounding):
-        # A worker chose it for an earlier command, which kept no run. Such workers must not deliver to this one.
-        queue.finish()
-        ledger.change_folder(id=uuid.uuid4().hex)
-        _open_queue(queue, ledger, spec, engine)
-
-
-def _pool(ledger: Ledger, placement: Placement, queue: queues.Queue, engine: Engine | None) -> WorkerPool:
-    database, folder, n_workers = queue.database, ledger.path.parent, placement.n_workers
-    assignment = Assignment(address=database.address, job=queue.job, device=placement.device)
-    environment = worker_environment(database.password)
-    if placement.slurm is not None:
-        from dropout_decay.search.cluster.slurm import SlurmPool
-
-        return SlurmPool(assignment, n_workers, placement.slurm, environment, folder)
-    devices = placement.devices
-    if engine and placement.device in ("auto", "cuda"):
-        devices = [device for device in present_devices() if device.startswith(engine.kind)]
-    threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // max(1, n_workers)))}
-    assignments = [assignment.replace(device=device) for device in islice(cycle(devices), n_workers)]
-    return LocalPool(assignments, environment | threads, folder)
-
-
 @contextmanager
 def open_executor(
-    ledger: Ledger, placement: Placement, cells: Sequence[Cell], progress: Progress, server: Database | None
+    ledger: Ledger, placement: Placement, cells: Sequence[Cell], progress: Progress
 ) -> Iterator[Executor]:
-    gpt_cells = [cell for cell in cells if isinstance(cell, GptCell)]
-    if not gpt_cells:
-        yield OwnExecutor(StageCache(placement.cache_dir, placement.cache_gib), progress)
-        return
-    if not placement.has_workers:
-        cache = StageCache(placement.cache_dir, placement.cache_gib)
-        yield GptExecutor(_local_engine(ledger, placement), cache, progress, ledger)
-        return
-    folder = ledger.path.parent
-    engine = _local_engine(ledger, placement) if placement.trains_here else _engine_elsewhere(ledger, placement)
-    spec = JobSpec(
-        cells={cell.key: CellSpec.of(cell) for cell in gpt_cells},
-        engine_version=ENGINE_VERSION,
-        device=placement.device.partition(":")[0].partition(",")[0],
-        precision=placement.precision,
-        cache_dir=placement.cache_dir and placement.cache_dir.expanduser().absolute(),
-        cache_gib=placement.cache_gib,
-        heartbeat_seconds=placement.heartbeat_seconds,
-        n_workers=placement.n_workers,
-    )
-    with closing(queues.Queue(server or Database.of_file(folder / queues.FILE_NAME))) as queue:
-        _open_queue(queue, ledger, spec, engine)
-        where = ["--storage", server.address, "--job", queue.job] if server else [str(folder)]
-        progress.notify(f"More workers can join with: {shlex.join(['dropout-decay', 'worker', *where])}")
-        pool = _pool(ledger, placement, queue, engine)
-        with QueueExecutor(queue, pool, ledger, progress, placement.heartbeat_seconds).in_use() as executor:
+    engine = None
+    if any(isinstance(cell, GptCell) for cell in cells):
+        engine = _local_engine(ledger, placement) if placement.trains_here else _engine_elsewhere(ledger, placement)
+    if placement.has_workers:
+        from dropout_decay.studies.job.cluster import open_cluster
+
+        with open_cluster(job_name(ledger), ledger, placement, cells, engine, progress) as executor:
             yield executor
+        return
+    (ledger.path.parent / JOIN_FILE).unlink(missing_ok=True)
+    cache = StageCache(placement.cache_dir, placement.cache_gib)
+    yield GptExecutor(engine, cache, progress, ledger) if engine else OwnExecutor(cache, progress)

@@ -3,7 +3,6 @@
 import errno
 import json
 import shlex
-import socket
 import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -195,6 +194,8 @@ def open_job(
     folder: Path, placement: Placement, cells: Sequence[Cell], search: Mapping[str, object] | None = None
 ) -> Iterator[Job]:
     """`search` is what the folder's trials depend on, if the job has any."""
+    if has_own_cells := not any(isinstance(cell, GptCell) for cell in cells):  # else `prepare_cells` has checked it
+        check_placement(placement, [])
     with _locked_ledger(folder) as runs, ExitStack() as cleanup:
         if search is not None:
             _keep_to(runs, search)
@@ -207,13 +208,11 @@ def open_job(
 
         cleanup.enter_context(reporting_activity(folder, look))
         cleanup.enter_context(_leaving_results(runs))
-        executor = cleanup.enter_context(open_executor(runs, placement, cells, progress, server))
-        name = job_name(runs) if placement.has_workers else None
-        runs.change_folder(job=name, address=server and server.address, host=socket.gethostname())
+        executor = cleanup.enter_context(open_executor(runs, placement, cells, progress))
+        runs.change_folder(address=server and server.address)
         runner = Runner(runs, executor, keeps_weights=placement.keep_weights)
         for cell in cells:
             runner.register(cell)
-        has_own_cells = not any(isinstance(cell, GptCell) for cell in cells)
-        yield Job(folder, runner, server, f"{name}: " if server else "", has_own_cells, placement.cache_dir)
+        yield Job(folder, runner, server, f"{job_name(runs)}: " if server else "", has_own_cells, placement.cache_dir)
     for corpus in {cell.corpus.folder: cell.corpus for cell in cells if isinstance(cell, GptCell)}.values():
         progress.notify(f"{corpus.name}: {' '.join(corpus.notes)}")

@@ -191,7 +191,7 @@ def test_the_fingerprint_is_the_same_in_another_process(tmp_path):
         ({"cells": []}, "at least one cell"),
         ({"cells": [print]}, "list of OwnCell"),
         ({"cells": [cell(), cell()]}, "are the same"),
-        ({"cells": [cell()], "workers": 2}, "workers is a setting of the built-in GPT"),
+        ({"cells": [cell()], "device": "cpu"}, "device only places workers"),
         ({"cells": [cell()], "lr": 0.1}, "lr is a setting"),
         ({"cells": [cell()], "study": dd.Study(search={"pruner": "median"})}, "pruner"),
         *[

@@ -76,6 +76,10 @@ def runs_finished(found):
     return sum(cell.runs_finished for cell in found.cells)
 
 
+def busy(found, but=()):
+    return [worker for worker in found.workers if worker.runs and worker.name not in but]
+
+
 def process_of(worker):
     return psutil.Process(int(worker.name.rpartition(":")[2]))
 

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import pytest
 
 from dropout_decay import run, status
-from tests.search.cluster.support import PASSWORD, free_port, outcome, wait_until
+from tests.search.cluster.support import free_port, outcome, wait_until
 
 pytestmark = pytest.mark.skipif(
     not (shutil.which("slurmctld") and os.geteuid() == 0), reason="Slurm's daemons are not installed, or need root"
@@ -74,10 +74,10 @@ PRE_EMPTION = "srun --partition=urgent --cpus-per-task=2 true"
 TIME_LIMIT_WARNING = "scancel --me --signal=USR2"
 
 
-def test_an_array_is_requeued_after_each_disturbance_and_finishes_the_job(start, tiny, postgres, tmp_path):
+def test_an_array_is_requeued_after_each_disturbance_and_finishes_the_job(start, tiny, tmp_path):
     settings, out = {"dropout_rates": [0.1, 0.2], "seeds": [1], "stage_steps": 1200, "device": "cpu"}, tmp_path / "out"
     flags = ["--dropout-rates", 0.1, 0.2, "--seeds", 1, "--stage-steps", 1200, "--device", "cpu"]
-    cluster = ["--storage", postgres.url, "--workers", 2, "--slurm", "partition=spare", "time=30", "comment=it's ours"]
+    cluster = ["--listen", "127.0.0.1", "--workers", 2, "--slurm", "partition=spare", "time=30", "comment=it's ours"]
     job, seen = start("run", tiny, *flags, "--cache-dir", "cache", "--output-dir", out, *cluster), set()
 
     def new_at_work(found):
@@ -97,13 +97,12 @@ def test_an_array_is_requeued_after_each_disturbance_and_finishes_the_job(start,
     attempts = [log.read_text().split("Starting with")[1:] for log in out.glob("logs/*.out")]
     assert [["this job is preempted" in text for text in of_task] for of_task in attempts] == [[True, True, False]] * 2
     wait_until(lambda: not slurm("squeue", "--noheader"))
-    for path in filter(lambda path: path.is_file(), tmp_path.rglob("*")):
-        assert PASSWORD[-6:].encode() not in path.read_bytes(), path
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"PRIVATE KEY" in path.read_bytes()]
 
 
 @pytest.mark.parametrize(
     ("option", "message"),
     [("partition=absent", "nvalid partition"), ("time=1:00:00", "time is in minutes"), ("comment=a\nb", "NAME=VALUE")],
 )
-def test_options_that_slurm_cannot_take_are_explained(cli, tiny, postgres, option, message):
-    assert message in cli("run", tiny, "--storage", postgres.url, "--workers", 2, "--slurm", option, status=2)
+def test_options_that_slurm_cannot_take_are_explained(cli, tiny, option, message):
+    assert message in cli("run", tiny, "--listen", "127.0.0.1", "--workers", 2, "--slurm", option, status=2)
