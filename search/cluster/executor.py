@@ -1,5 +1,6 @@
 """The job's side of a Dask cluster: it cuts its runs into stacks, and submits each as a task."""
 
+import asyncio
 import math
 import time
 from collections import Counter
@@ -13,6 +14,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, Self
 
 from distributed import Client, KilledWorker
+from distributed.comm.core import CommClosedError
 
 from dropout_decay.base.errors import InputError, describe
 from dropout_decay.base.files import atomic_path
@@ -55,7 +57,7 @@ class DaskExecutor(Executor):
         super().__init__(progress)
         self.client, self.spec, self.pool, self.ledger = client, spec, pool, ledger
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._joining: dict[str, Future[remote.Member]] = {}
+        self._joining: set[str] = set()
         self._refused: set[str] = set()
         self._members: dict[str, remote.Member] = {}
         self._waiting: list[_Waiting] = []
@@ -131,11 +133,12 @@ class DaskExecutor(Executor):
         while not self._inbox.empty():
             self._inbox.get()()
 
-    def _submit(self, handle: Callable[[Future[Any]], None], *call: Any, **where: Any) -> Future[Any]:
-        """Nothing may keep a future that is done, or Dask would keep its result, and compute it again if it is lost."""
-        future: Future[Any] = self.client.get_executor(pure=False, **where).submit(*call)
-        future.add_done_callback(lambda done: self._inbox.put(partial(handle, done)))
-        return future
+    def _when_done(self, future: Future[Any], handle: Callable[..., None], about: object) -> None:
+        """Nothing may keep a task's future longer, or Dask would keep its result, and train it again if it is lost."""
+        future.add_done_callback(lambda done: self._inbox.put(partial(handle, about, done)))
+
+    async def _join(self, address: str) -> Any:
+        return (await self.client.run(remote.join, self.spec, workers=[address]))[address]
 
     def _look_for_workers(self) -> None:
         try:
@@ -143,8 +146,10 @@ class DaskExecutor(Executor):
         except (OSError, AttributeError) as error:  # a client that has given up has no `scheduler`
             raise InputError(_SCHEDULER_LOST) from error
         for address in present.keys() - {*self._joining, *self._members, *self._refused}:
-            handle = partial(self._on_joined, address)
-            self._joining[address] = self._submit(handle, remote.join, self.spec, workers=[address])
+            self._joining.add(address)
+            loop: Any = self.client.loop
+            join = asyncio.run_coroutine_threadsafe(self._join(address), loop.asyncio_loop)
+            self._when_done(join, self._on_joined, address)
         if not (self.pool.tend(bool(self._refused)) or self._joining or self._members):
             logs = f"The logs are in {self.pool.logs}." if self.pool.size else ""
             raise InputError(f"No worker is left. {self._last_failure}{logs}".strip())
@@ -168,20 +173,21 @@ class DaskExecutor(Executor):
             keep = {path: run for path, run in task.keep.items() if run_id(task.cell.key, run) in runs}
             stack = remote.Stack(next(self._numbers), task.cell.key, runs, task.stages, keep)
             self._submitted[stack.number] = _Submitted(task._replace(runs=runs, keep=keep), worker)
-            handle = partial(self._on_trained, stack.number)
-            self._submit(handle, remote.train, self.spec, stack, workers=[worker], allow_other_workers=True)
+            preferring = self.client.get_executor(pure=False, workers=[worker], allow_other_workers=True)
+            self._when_done(preferring.submit(remote.train, self.spec, stack), self._on_trained, stack.number)
 
     def _on_joined(self, address: str, join: Future[remote.Member]) -> None:
-        if not self._joining.pop(address, None):  # it has left
+        if address not in self._joining:  # it has left
             return
-        if join.cancelled():
-            raise InputError(_SCHEDULER_LOST)
-        if error := join.exception():
-            self._refused.add(address)
-            self._record_failure(address, f"was refused: {describe(error)}")
-        else:
+        self._joining.remove(address)
+        if (error := join.exception()) is None:
             self._members[address] = member = join.result()
             self.spec = replace(self.spec, engine=self.spec.engine or member.engine)
+        elif not isinstance(error, CommClosedError):
+            self._refused.add(address)
+            self._record_failure(address, f"was refused: {describe(error)}")
+            if self.pool.is_ours:
+                self.client.retire_workers([address])
 
     def _on_progress(self, report: tuple[int, str, float]) -> None:
         number, worker, work_done = report
@@ -194,8 +200,7 @@ class DaskExecutor(Executor):
             self._silent |= dict.fromkeys(event["workers"], event["ttl"])
         elif event.get("action") == "remove-worker":
             self._refused.discard(address := event["worker"])
-            if join := self._joining.pop(address, None):
-                join.cancel()
+            self._joining.discard(address)
             if address in self._members and not event["expected"]:
                 silence = self._silent.pop(address, None)
                 self._record_failure(address, f"was silent for {silence:g} s" if silence else "died")
@@ -205,7 +210,7 @@ class DaskExecutor(Executor):
         name = self._members[address].name if address in self._members else address
         self.ledger.add_failure(f"worker {name}", cause)
         self._last_failure = f"Worker {name} {cause.rstrip('.')}. "
-        self.progress.notify(f"{self._last_failure}Any runs that it held go to another.")
+        self.progress.notify(self._last_failure + "Any runs that it held go to another." * (address in self._members))
 
     def _on_trained(self, number: int, future: Future[Any]) -> None:
         task, worker, work_done = self._submitted.pop(number)

@@ -1,5 +1,6 @@
 """The Dask tasks of a job. They need nothing of a worker but this package, so any cluster can run them."""
 
+import asyncio
 import pickle
 import tempfile
 import threading
@@ -14,6 +15,7 @@ from distributed import Reschedule, Scheduler, SchedulerPlugin, Status, Worker, 
 
 from dropout_decay.base.errors import InputError, describe
 from dropout_decay.base.progress import Progress
+from dropout_decay.data.tokens.cache import TokenizedCorpus
 from dropout_decay.model.devices.engine import ENGINE_VERSION, Engine, choose_engine, engine_like
 from dropout_decay.model.devices.layout import measure_limits
 from dropout_decay.model.run import Run
@@ -55,8 +57,9 @@ class Host(WorkerPlugin):
     runs_trained: int = 0
     refusal: str = ""
     job_is_finished: bool = False
+    joining: threading.Lock = field(default_factory=threading.Lock)
     # A stack fills the device, however many threads the worker has.
-    lock: threading.Lock = field(default_factory=threading.Lock)
+    training: threading.Lock = field(default_factory=threading.Lock)
 
     def setup(self, worker: Worker) -> None:
         _HOSTS[worker] = self
@@ -67,11 +70,12 @@ _HOSTS: WeakKeyDictionary[Worker, Host] = WeakKeyDictionary()
 
 def pack(cells: Sequence[Cell]) -> bytes:
     """Cells that differ only in their caps share the longest prefix, so that no token is sent twice."""
-    packed, longest = {cell.key: cell for cell in cells}, {}
+    packed = {cell.key: cell for cell in cells}
+    longest: dict[object, TokenizedCorpus] = {}
     for cell in sorted((of for of in cells if isinstance(of, GptCell)), key=lambda of: -len(of.corpus.splits.train)):
         corpus = longest.setdefault((cell.corpus.folder, cell.corpus.identity), replace(cell.corpus))
         packed[cell.key] = replace(cell, corpus=corpus)
-        vars(packed[cell.key])["key"] = cell.key
+        vars(packed[cell.key])["key"] = cell.key  # of its own prefix, which is all that it reads
     try:
         return bytes(cloudpickle.dumps(packed))
     except Exception as error:
@@ -98,28 +102,34 @@ def _measure(spec: JobSpec, device: str, cells: dict[str, Cell]) -> Member:
     return Member(process_name(), engine, {key: of.stack_size * of.cores for key, of in limits.items()})
 
 
-def join(spec: JobSpec) -> Member:
+def _join(spec: JobSpec, worker: Worker, host: Host) -> Member:
     """Fetch the cells, once, and check that runs from here can be paired with the job's others."""
-    host = _HOSTS.setdefault(worker := get_worker(), Host())
     try:
         if spec.engine_version != ENGINE_VERSION:
             raise InputError(
                 f"The job runs engine version {spec.engine_version}, and this worker has version {ENGINE_VERSION}. "
                 "Install the same release of dropout-decay on both."
             )
-        if spec.name not in host.jobs:
-            with connect(worker.scheduler.address, worker.security) as client:
-                cells = pickle.loads(client.get_dataset(spec.name))
-            # The job's cache is used where this machine sees it, so that checkpoints are shared.
-            folder = host.cache_dir or (spec.cache_dir if spec.cache_dir and spec.cache_dir.is_dir() else None)
-            budget = spec.cache_gib if host.cache_gib is None else host.cache_gib
-            host.jobs[spec.name] = cells, StageCache(folder, budget)
-        if spec not in host.members:
-            host.members[spec] = _measure(spec, host.device, host.jobs[spec.name][0])
+        with host.joining:
+            if spec.name not in host.jobs:
+                with connect(worker.scheduler.address, worker.security) as client:
+                    cells = pickle.loads(client.get_dataset(spec.name))
+                # The job's cache is used where this machine sees it, so that checkpoints are shared.
+                folder = host.cache_dir or (spec.cache_dir if spec.cache_dir and spec.cache_dir.is_dir() else None)
+                budget = spec.cache_gib if host.cache_gib is None else host.cache_gib
+                host.jobs[spec.name] = cells, StageCache(folder, budget)
+            if spec not in host.members:
+                host.members[spec] = _measure(spec, host.device, host.jobs[spec.name][0])
         return host.members[spec]
     except Exception as error:
         host.refusal = describe(error)
         raise RefusedError(host.refusal) from error
+
+
+async def join(spec: JobSpec, dask_worker: Worker) -> Member:
+    """Not a task, which would wait behind whatever the worker is busy with."""
+    host = _HOSTS.setdefault(dask_worker, Host())
+    return await asyncio.to_thread(_join, spec, dask_worker, host)
 
 
 class _Reporter(Progress):
@@ -154,8 +164,8 @@ class Stack:
 def train(spec: JobSpec, stack: Stack) -> tuple[Finished, dict[Path, bytes]]:
     """The losses, and each file of weights that is wanted. Dask may retry this on a worker that has not joined."""
     host = _HOSTS.setdefault(get_worker(), Host())
-    with host.lock, tempfile.TemporaryDirectory() as scratch:
-        engine, (cells, cache) = join(spec).engine, host.jobs[spec.name]
+    with host.training, tempfile.TemporaryDirectory() as scratch:
+        engine, (cells, cache) = _join(spec, get_worker(), host).engine, host.jobs[spec.name]
         progress = _Reporter(spec.name, stack.number)
         executor = GptExecutor(engine, cache, progress) if engine else OwnExecutor(cache, progress)
         here = {path: Path(scratch, str(number)) for number, path in enumerate(stack.keep)}

@@ -50,8 +50,7 @@ def _serve(file: JoinFile, path: Path, host: Host) -> None:
     with running(Worker, plugins=(host,), **address, **options) as worker:
         Progress.notify(f"Connected to {file.job} at {file.host}:{file.port}.")
         try:
-            # One that is refused stays until the job has read why.
-            while worker.status == Status.running and not (host.refusal and not worker.state.tasks):
+            while worker.status == Status.running:
                 time.sleep(0.1)
         finally:
             if worker.status == Status.running:  # so that its runs go to another without being blamed for a death

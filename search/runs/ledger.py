@@ -28,7 +28,7 @@ FILE_NAME = "runs.db"
 FORMAT_VERSION = 2
 # What a job writes beside it.
 JOB_FILES = (
-    *("results.parquet", "results.csv", "trace.parquet", "study.db", "queue.db", "report.html"),
+    *("results.parquet", "results.csv", "trace.parquet", "study.db", "join.json", "report.html"),
     *("formula.json", "holdout.json", "search.json", "activity.json"),
 )
 

@@ -99,7 +99,7 @@ class Placement(Record):
         return Path("outputs") / f"{label}-{content_hash([identity, self.device, self.precision])[:6]}"
 
 
-_WORKER_SETTINGS = ("device", "workers", "listen", "scheduler", "client")
+_WORKER_SETTINGS = {"device", "workers", "listen", "scheduler", "client"}
 _FOR_THE_GPT = {
     *Protocol.model_fields,
     *("precision", "keep_weights"),
@@ -107,7 +107,7 @@ _FOR_THE_GPT = {
 }
 
 
-def check_own_cells(groups: Sequence[Any], settings: Mapping[str, object]) -> None:
+def check_own_cells(groups: Sequence[Any], settings: Mapping[str, Any]) -> None:
     from dropout_decay.search.runs.own_cell import OwnCell
 
     if not groups[0]:
@@ -119,5 +119,8 @@ def check_own_cells(groups: Sequence[Any], settings: Mapping[str, object]) -> No
             raise InputError("Two of the cells are the same. Remove one.")
     for name in sorted(_FOR_THE_GPT & {name for name, value in settings.items() if value is not None}):
         raise InputError(f"{name} is a setting of the built-in GPT. With your own cells, your function decides it.")
-    if settings.get("device") and not Placement(**{of: settings.get(of) for of in _WORKER_SETTINGS}).has_workers:
+    if (
+        settings.get("device")
+        and not Placement(**{of: settings[of] for of in _WORKER_SETTINGS & settings.keys()}).has_workers
+    ):
         raise InputError("device only places workers. Without them, your function decides where it trains.")

@@ -187,7 +187,7 @@ def test_a_job_that_loses_its_scheduler_says_so(tmp_path):
 
 
 SCRIPT = """
-import os
+import asyncio, os
 import dropout_decay as dd
 from helpers import best_rate
 import own_family
@@ -201,8 +201,12 @@ cells = [
     for size, tokens in [(1000, 4000), (3000, 4000), (1000, 9000)]
 ]
 study = dd.Study(search={"family": "cosine", "trials": 8, "leaders": 0}, fit={"forms": [["capacity", "first_stage"]]})
-for name, workers in [("alone", None), ("shared", 1)]:
-    dd.calibrate(study, cells=cells, workers=workers, output_dir=name, cache_dir=f"{name}-cache")
+
+async def as_in_a_notebook():
+    for name, workers in [("alone", None), ("shared", 1)]:
+        dd.calibrate(study, cells=cells, workers=workers, output_dir=name, cache_dir=f"{name}-cache")
+
+asyncio.run(as_in_a_notebook())
 """
 
 
