@@ -1,24 +1,21 @@
-"""Reading a user's model: where it keeps dropout rates, which site each belongs to, and its size."""
+"""Reading a user's model without running it: where it keeps dropout rates, what wraps it, and its size."""
 
 import dis
 import inspect
 import re
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
-from fnmatch import fnmatchcase
+from collections.abc import Iterator, Mapping, MutableMapping
 from functools import cache
 from itertools import pairwise
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.nn.modules.dropout import _DropoutNd
 
-from dropout_decay.base.errors import InputError, suggestion
-from dropout_decay.schedules.knobs import SITES
+from dropout_decay.base.errors import InputError
 from dropout_decay.schedules.training.live_rate import LiveRate
 
-Patterns = str | Iterable[str]
 _PLACE = r"(attn|att|attention|proj|resid|residual|emb|embd|embed|embedding|pos|mlp|ff|ffn|hidden|input|output)"
 _RATE_NAME = re.compile(
     rf"((\w+_)?(dropout|pdrop)\d*|{_PLACE}_drop|dropout_{_PLACE}|p_drop)(_(p|prob|probability|rate|ratio))?"
@@ -30,6 +27,7 @@ _OTHER_MEANING = re.compile(
 )
 _RATES_OF_A_DROPOUT_CLASS = ("p", "prob", "rate", "drop_prob", "drop_rate")
 _WRAPPED = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+_ATTENTION_KERNEL = re.compile(r"scaled_dot_product_attention|flex_attention|flash_attn_\w*func")
 _MOST_LISTED = 8
 
 
@@ -42,6 +40,20 @@ class Holder(NamedTuple):
     user: nn.Module
     """The module that applies the rate, or that calls the dropout module."""
 
+    @property
+    def is_in_config(self) -> bool:
+        return self.key != "p" and not isinstance(self.owner, nn.Module)
+
+    @property
+    def is_fixed(self) -> bool:
+        is_read_only = isinstance(self.owner, tuple | Mapping) and not isinstance(self.owner, MutableMapping)
+        return is_read_only or isinstance(self.owner, torch.jit.ScriptModule)
+
+    @property
+    def module(self) -> nn.Module:
+        """The one whose mode decides whether anything is dropped."""
+        return self.owner if isinstance(self.owner, nn.Module) else self.user
+
     def get(self) -> Any:
         return _read(self.owner, self.key)
 
@@ -53,40 +65,12 @@ class Holder(NamedTuple):
             object.__setattr__(self.owner, self.key, rate)
 
 
-def find_holders(model: nn.Module, include: Patterns | None = None, exclude: Patterns = ()) -> list[Holder]:
-    if not isinstance(model, nn.Module):
-        raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+def find_holders(model: nn.Module) -> list[Holder]:
     found: dict[tuple[int, str], Holder] = {}
-    for holder in _walk(model, "", model, set()):
-        found.setdefault((id(holder.owner), holder.key), holder)
-    if not (holders := list(found.values())):
-        raise InputError(
-            f"{type(model).__name__} has no dropout to schedule. Give it nn.Dropout modules, or keep its rate in an "
-            "attribute such as self.dropout. Some models leave dropout out if they are built with a rate of 0."
-        )
-    names = [holder.name for holder in holders]
-    chosen = (set(names) if include is None else matching(include, names)) - matching(exclude, names)
-    if not chosen:
-        raise InputError(f"include and exclude leave no dropout to schedule. The model has {listed(names)}.")
-    holders = [holder for holder in holders if holder.name in chosen]
-    if fixed := [holder.name for holder in holders if _is_fixed(holder.owner)]:
-        raise InputError(
-            f"TorchScript or a read-only config fixes the rate of {listed(fixed)}. "
-            "Use a plain module or a config that can change, or exclude it."
-        )
-    return holders
-
-
-def matching(patterns: Patterns, names: list[str]) -> set[str]:
-    """The names that a shell-style pattern matches, or that lie inside a module which it matches."""
-    matched: set[str] = set()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        if not isinstance(pattern, str):
-            raise InputError(f"A pattern is text, such as '*.attn', not {pattern!r}.")
-        if not (hits := {name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}):
-            raise InputError(f"The pattern {pattern!r} matches no dropout. Use * as a wildcard for {listed(names)}.")
-        matched |= hits
-    return matched
+    for path, module, parent in _walk(model, "", model, set()):
+        for holder in _holders_in(module, path, parent):
+            found.setdefault((id(holder.owner), holder.key), holder)
+    return list(found.values())
 
 
 def listed(names: list[str]) -> str:
@@ -99,10 +83,41 @@ def words(name: str) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
 
 
-def _walk(module: nn.Module, path: str, parent: nn.Module, seen: set[int]) -> Iterator[Holder]:
+def is_wrapper(module: nn.Module) -> bool:
+    """Whether its child runs as well without it."""
+    return isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel) or "_orig_mod" in module._modules
+
+
+def is_sharded(module: nn.Module) -> bool:
+    return any(kind.__name__ in ("FSDPModule", "FullyShardedDataParallel") for kind in type(module).__mro__)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    inner = next((child for name, child in module.named_children() if name in _WRAPPED), None)
+    return module if inner is None else unwrapped(inner)
+
+
+def is_recomputing() -> bool:
+    """Whether gradient checkpointing is repeating a forward pass, within the backward pass."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    return [(path, module) for path, module, _ in _walk(model, "", model, set())]
+
+
+def _walk(module: nn.Module, path: str, parent: nn.Module, seen: set[int]) -> Iterator[tuple[str, nn.Module, nn.Module]]:
     if id(module) in seen:
         return
     seen.add(id(module))
+    yield path, module, parent
+    # Names leave out wrappers, so that one pattern serves with and without them.
+    for name, child in module.named_children():
+        is_wrapped = is_wrapper(module) or name in _WRAPPED
+        yield from _walk(child, path if is_wrapped else _join(path, name), parent if is_wrapped else module, seen)
+
+
+def _holders_in(module: nn.Module, path: str, parent: nn.Module) -> Iterator[Holder]:
     kind: type = type(module)
     is_scripted = isinstance(module, torch.jit.ScriptModule)
     if isinstance(module, _DropoutNd) or (is_scripted and re.search("Dropout|MultiheadAtt", str(module.original_name))):
@@ -117,11 +132,6 @@ def _walk(module: nn.Module, path: str, parent: nn.Module, seen: set[int]) -> It
                     yield Holder(_join(path, key), module, key, module)
         for names, keys in _indirect_reads(kind):
             yield from _in_configs(module, module, "", names, keys)
-    # Names leave out wrappers, so that one pattern serves with and without them.
-    is_parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
-    for name, child in module.named_children():
-        is_wrapped = is_parallel or name in _WRAPPED
-        yield from _walk(child, path if is_wrapped else _join(path, name), parent if is_wrapped else module, seen)
 
 
 def _in_configs(
@@ -152,20 +162,46 @@ def _indirect_reads(kind: type) -> list[tuple[frozenset[str], tuple[str, ...]]]:
     bytecode can tell the two apart: a class from a notebook has no source, and tracing would need an input.
     """
     reads = []
+    for code in (code for method in _methods(kind) for code in _with_nested(method.__code__)):
+        names = frozenset(code.co_names) | {text for text in code.co_consts if isinstance(text, str)}
+        if rates := {text for text in names if "drop" in text and _is_rate_name(text)}:
+            keys = [
+                this.argval
+                for before, this in pairwise(dis.get_instructions(code))
+                if isinstance(this.argval, str) and this.argval in rates and _is_indirect(before, this)
+            ]
+            reads.append((names, tuple(keys)))
+    return [(names, keys) for names, keys in reads if keys]
+
+
+def _methods(kind: type) -> Iterator[FunctionType]:
     # Hugging Face's base class reads rates only to check its settings.
     for base in (base for base in kind.__mro__ if base.__module__ != "transformers.modeling_utils"):
         for name, method in vars(base).items():
             if name != "__init__" and inspect.isfunction(method):
-                for code in _with_nested(getattr(inspect.unwrap(method), "__code__", method.__code__)):
-                    names = frozenset(code.co_names) | {text for text in code.co_consts if isinstance(text, str)}
-                    if rates := {text for text in names if "drop" in text and _is_rate_name(text)}:
-                        keys = [
-                            this.argval
-                            for before, this in pairwise(dis.get_instructions(code))
-                            if isinstance(this.argval, str) and this.argval in rates and _is_indirect(before, this)
-                        ]
-                        reads.append((names, tuple(keys)))
-    return [(names, keys) for names, keys in reads if keys]
+                yield inner if inspect.isfunction(inner := inspect.unwrap(method)) else method
+
+
+@cache
+def _names_used(kind: type) -> frozenset[str]:
+    """By its methods, and by the functions that they call."""
+
+    def names(function: FunctionType) -> set[str]:
+        return {name for code in _with_nested(function.__code__) for name in code.co_names}
+
+    methods = list(_methods(kind))
+    called = [method.__globals__.get(name) for method in methods for name in names(method)]
+    return frozenset().union(*map(names, [*methods, *filter(inspect.isfunction, called)]))
+
+
+@cache
+def is_attention_class(kind: type) -> bool:
+    is_named = re.search(r"(^|_)(attention|attn|mha)\d*$", words(kind.__name__))
+    return bool(is_named) or any(map(_ATTENTION_KERNEL.fullmatch, _names_used(kind)))
+
+
+def may_attend(kind: type) -> bool:
+    return is_attention_class(kind) or issubclass(kind, nn.Softmax) or "softmax" in _names_used(kind)
 
 
 def _is_indirect(before: dis.Instruction, this: dis.Instruction) -> bool:
@@ -189,11 +225,6 @@ def _is_rate(value: object) -> bool:
     return isinstance(value, int | float | LiveRate) and not isinstance(value, bool) and 0 <= float(value) < 1
 
 
-def _is_fixed(owner: object) -> bool:
-    is_read_only = isinstance(owner, tuple | Mapping) and not isinstance(owner, MutableMapping)
-    return is_read_only or isinstance(owner, torch.jit.ScriptModule)
-
-
 def _read(owner: Any, key: str) -> Any:
     return owner.get(key) if isinstance(owner, Mapping) else getattr(owner, key, None)
 
@@ -202,63 +233,42 @@ def _join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
-_ATTENTION = r"att|attn|attention"
-_EMBEDDING = r"emb|embd|embed|embeddings?|pos|positional"
-_FEED_FORWARD = r"mlp|ff|ffn|feedforward|feed_forward"
-
-
-def sites_of(holders: list[Holder], told: Mapping[str, str]) -> list[str | None]:
-    """None where neither the user nor the names say."""
-    names = [holder.name for holder in holders]
-    given: dict[str, str] = {}
-    for pattern, site in told.items():
-        if site not in SITES:
-            raise InputError(f"unknown site {site!r}. {suggestion(str(site), SITES)}")
-        given |= dict.fromkeys(matching(pattern, names), site)
-    return [given.get(holder.name) or _by_name(holder) for holder in holders]
-
-
-def _by_name(holder: Holder) -> str | None:
-    *path, leaf = holder.name.split(".")
-    user = words(type(holder.user).__name__)
-    # First, so that `post_attention_dropout` is not taken for the attention weights'.
-    if _has(rf"resid|residual|proj|projection|out|output|post|hidden|activation|{_FEED_FORWARD}", leaf):
-        return "residual"
-    if _has(_EMBEDDING, leaf):
-        return "embedding"
-    if _has(_ATTENTION, leaf):
-        return "attention"
-    if isinstance(holder.user, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer):
-        return "residual"
-    if _has(rf"output|{_FEED_FORWARD}", user) or any(_has(_FEED_FORWARD, part) for part in path):
-        return "residual"
-    if _has(_ATTENTION, user):
-        # A bare number goes to the attention kernel, but a module may act on the weights or on the output.
-        return "attention" if holder.owner is holder.user else None
-    if _has(_EMBEDDING, user) or any(isinstance(child, nn.Embedding) for child in holder.user.children()):
-        return "embedding"
-    return "residual" if _has("block|layer", user) else None
-
-
-def _has(alternatives: str, name: str) -> bool:
-    return bool(re.search(rf"(^|_)({alternatives})\d*(_|$)", name.lower()))
-
-
 def count_params(model: nn.Module) -> int:
     """Those that train, since only they can memorise. Tied weights count once, and sharded ones in full."""
-    sizes: dict[int, int] = {}
-    for module in model.modules():
-        # FSDP's wrapper class flattens its weights, and shows each rank only a slice. `fully_shard` shows full sizes.
-        flat = getattr(vars(module).get("_handle"), "flat_param", None)
-        if flat is not None:
-            originals = flat._params or [flat] * len(flat._numels)
-            sizes[id(flat)] = sum(size for size, of in zip(flat._numels, originals, strict=True) if of.requires_grad)
-    for weight in model.parameters():
-        if nn.parameter.is_lazy(weight):
-            raise InputError("The model has lazy parameters, which have no size yet. Run it once, or pass params.")
-        if weight.requires_grad and not getattr(weight, "_fsdp_flattened", False):
-            # DeepSpeed's ZeRO-3 empties each weight and notes its size.
-            sizes[id(weight)] = getattr(weight, "ds_numel", weight.numel())
-    if not (total := sum(sizes.values())):
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise InputError("The model has lazy parameters, which have no size yet. Run it once, or pass params.")
+    if not (total := sum(size for size, trains in _sizes(model) if trains)):
         raise InputError("The model has no parameters that train, so a formula has none to count. Pass params.")
     return total
+
+
+def _sizes(model: nn.Module) -> Iterator[tuple[int, bool]]:
+    """Of each weight, with whether it trains."""
+    # FSDP's wrapper class flattens its weights, and shows each rank only a slice. `fully_shard` shows full sizes.
+    flats = (getattr(vars(module).get("_handle"), "flat_param", None) for module in model.modules())
+    for flat in {id(flat): flat for flat in flats if flat is not None}.values():
+        originals = flat._params or [flat] * len(flat._numels)
+        yield from ((size, of.requires_grad) for size, of in zip(flat._numels, originals, strict=True))
+    for weight in model.parameters():
+        if not (nn.parameter.is_lazy(weight) or getattr(weight, "_fsdp_flattened", False)):
+            # DeepSpeed's ZeRO-3 empties each weight and notes its size.
+            yield getattr(weight, "ds_numel", weight.numel()), weight.requires_grad
+
+
+def sign_of_fine_tuning(model: nn.Module) -> str | None:
+    """Why the model seems to have been trained already, if it does."""
+    for module in model.modules():
+        # A name alone shows nothing, since a model that is built from a downloaded config has one too. Loading
+        # also leaves one of these marks, by the version of transformers.
+        is_loaded = vars(module).keys() & {"_weight_conversions", "_use_kernels"} or (
+            "name_or_path" in vars(module) and (module.name_or_path and _has_loaded_weights(module))
+        )
+        if is_loaded and any(weight.requires_grad for weight in module.parameters()):
+            return "was loaded by from_pretrained"
+    sizes = list(_sizes(model))
+    training = sum(size for size, trains in sizes if trains)
+    return "is mostly frozen" if 0 < 2 * training < sum(size for size, _ in sizes) else None
+
+
+def _has_loaded_weights(model: nn.Module) -> bool:
+    return any(getattr(weight, "_is_hf_initialized", False) for weight in model.parameters())

@@ -32,7 +32,8 @@ def _comparison(operation: Callable[[Any, Any], Any]) -> Callable[..., Any]:
 
 
 class LiveRate:
-    def __init__(self, value: float) -> None:
+    def __init__(self, value: float, saved_as: float | None = None) -> None:
+        self._saved_as = saved_as
         self.set(value)
 
     def set(self, value: float) -> None:
@@ -61,7 +62,7 @@ class LiveRate:
 
     def __reduce__(self) -> tuple[type, tuple[float]]:
         """Copies, pickles and saved configs get a plain float."""
-        return float, (self.value,)
+        return float, (self.value if self._saved_as is None else self._saved_as,)
 
     @classmethod
     def __torch_function__(
@@ -85,7 +86,7 @@ class _Traced(LiveRate):
     """A rate inside a function that the compiler runs for itself, where only the tensor is known."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.value, self.tensor = 0.5, tensor
+        self.value, self.tensor, self._saved_as = 0.5, tensor, None
 
 
 def _with_floats(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -1,5 +1,6 @@
 """Any kind of schedule, laid out over a user's optimizer steps."""
 
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -59,7 +60,10 @@ class Plan:
         if values is not None and not isinstance(source, Family):
             raise InputError("Only a family takes values. Pass a Family as the schedule, or leave values out.")
         self.notes: list[str] = []
-        self._frozen = _as_frozen(source)
+        self._frozen = as_frozen(source)
+        # The steps over which the last rates that were asked for hold.
+        self._steady = range(0)
+        self._rates: tuple[float, ...] = ()
         if self._frozen is None and isinstance(self._sizes, int):
             raise InputError("Only a formula can follow a stream. Give unique_tokens for each stage, or leave it out.")
 
@@ -97,12 +101,19 @@ class Plan:
 
     def rates_at(self, step: int) -> tuple[float, ...]:
         """For each of `SITES`. Past the end a ramp stops, and the last stage's mean holds."""
+        if step in self._steady:
+            return self._rates
         stage = self.timeline.stage_at(step)
         if self.stream_size and stage != self._first_stage:
             self._apply_formula([self._stage(stage)])
         length, left = self.timeline.length(stage), self.timeline.end(stage) - step
         here = Step(0 if self.stream_size else stage, length, length - left + 0.5 if left > 0 else length / 2, None)
-        return tuple(KNOBS["dropout"].at_step(self.schedule, here))
+        self._rates = tuple(KNOBS["dropout"].at_step(self.schedule, here))
+        if left <= 0:
+            self._steady = range(step, sys.maxsize)
+        else:
+            self._steady = range(step, step + (1 if self.schedule.ramp else left))
+        return self._rates
 
     def _stages(self, count: int) -> list[Stage]:
         return [self._stage(index) for index in range(count)]
@@ -118,6 +129,7 @@ class Plan:
 
     def _apply_formula(self, stages: Sequence[Stage]) -> None:
         assert self._frozen
+        self._steady = range(0)
         self.schedule, self._first_stage = self._frozen.formula.schedule(stages, "formula"), stages[0].number - 1
         # Once is enough: a stream that has left the range would say so at every report.
         if not self.notes:
@@ -126,7 +138,7 @@ class Plan:
                 warnings.warn(note, ExtrapolationWarning, stacklevel=4)
 
 
-def _as_frozen(source: ScheduleSource) -> FrozenFormula | None:
+def as_frozen(source: ScheduleSource) -> FrozenFormula | None:
     if isinstance(source, str | Path):
         return load_formula(source)
     if isinstance(source, Formula):

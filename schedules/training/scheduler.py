@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Mapping
 from functools import cached_property
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from dropout_decay.base.errors import InputError
-from dropout_decay.schedules.knobs import SITES
+from dropout_decay.schedules.families.family import Family
 from dropout_decay.schedules.schedule import Schedule
 from dropout_decay.schedules.timeline import Counts, whole
-from dropout_decay.schedules.training.plan import Plan, ScheduleSource
+from dropout_decay.schedules.training.plan import Plan, ScheduleSource, as_frozen
 
 if TYPE_CHECKING:
     from torch import nn
     from torch.optim import Optimizer
 
-    from dropout_decay.schedules.training.discovery import Patterns
+    from dropout_decay.schedules.training.sites import Patterns
 
-STATE_VERSION = 1
+STATE_VERSION = 2
 # Up to this many, a compiled model gets a graph for each.
 _FEW_RATES = 8
 
@@ -45,6 +46,11 @@ class DropoutScheduler:
         values: A family's parameters.
         include, exclude: Shell-style patterns over the names in `controlled`, or over the modules that hold them.
         sites: Patterns, each with "embedding", "attention" or "residual", where names do not tell the site.
+        add_sites: Whether a transformer gets dropout on its embedding and residual branches where it has none. By
+            default it does, except under a list of rates. Or patterns for the modules whose outputs are to be
+            dropped, each with "embedding" or "residual".
+        from_scratch: Lets a formula drive a model that is pretrained or mostly frozen, as when a run from scratch
+            is resumed.
         optimizer: With it, `step` counts this optimizer's steps however often it is called, and a `Schedule`'s
             learning rate and weight decay are applied.
     """
@@ -63,17 +69,29 @@ class DropoutScheduler:
         include: Patterns | None = None,
         exclude: Patterns = (),
         sites: Mapping[str, str] | None = None,
+        add_sites: bool | Mapping[str, str] | None = None,
+        from_scratch: bool = False,
         optimizer: Optimizer | None = None,
     ) -> None:
         # These import torch, which `import dropout_decay` must not.
-        from dropout_decay.schedules.training.discovery import find_holders, listed, sites_of
-        from dropout_decay.schedules.training.optimizer_link import OptimizerLink, optimizer_knobs
-        from dropout_decay.schedules.training.setter import RateSetter
+        from torch import nn
 
+        from dropout_decay.schedules.training.discovery import listed, sign_of_fine_tuning
+        from dropout_decay.schedules.training.optimizer_link import OptimizerLink, optimizer_knobs
+        from dropout_decay.schedules.training.sites import Controlled
+
+        if not isinstance(model, nn.Module):
+            raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
         self._model, self._given_params = model, None if params is None else whole("params", params)
-        self._holders = find_holders(model, include, exclude)
+        self._optimizer = None if optimizer is None else OptimizerLink(optimizer)
+        if (frozen := as_frozen(schedule)) and not from_scratch and (sign := sign_of_fine_tuning(model)):
+            raise InputError(
+                f"This model {sign}, and a formula that was fitted on training from scratch would harm its "
+                "fine-tuning. Search a schedule for it with dropout_decay.huggingface.tune, or with an OwnCell. If you "
+                "are resuming a run from scratch, or the formula was fitted on such a model, pass from_scratch=True."
+            )
         self._plan = Plan(
-            schedule,
+            frozen or schedule,
             stage_steps=stage_steps,
             count_params=self._count_params,
             unique_tokens=unique_tokens,
@@ -81,26 +99,27 @@ class DropoutScheduler:
             difficulty=difficulty,
             values=values,
         )
-        if optimizer is None and (knobs := optimizer_knobs(self.schedule)):
+        if self._optimizer:
+            self._optimizer.check(self.schedule)
+        elif knobs := optimizer_knobs(self.schedule):
             raise InputError(
                 f"{self.schedule.name} also sets {', '.join(knobs)}. Pass optimizer, so that they are applied. If your "
                 "trainer applies them, pass Schedule(s.name, s.dropout, s.ramp, s.sites) in place of the schedule s."
             )
-        self._sites = sites_of(self._holders, sites or {})
-        unknown = [holder.name for holder, site in zip(self._holders, self._sites, strict=True) if site is None]
+        if add_sites is None:
+            add_sites = bool(frozen) or isinstance(schedule, Schedule | Family)
+        self._controlled = Controlled(model, include, exclude, sites or {}, add_sites)
+        unknown = [name for name, site in self.sites.items() if site is None]
         if unknown and len(set(self.schedule.sites)) > 1:
             raise InputError(
                 f"{self.schedule.name} gives each site its own rate, but the site of {listed(unknown)} cannot be told "
                 f"from the name. Pass sites, such as {{{unknown[0]!r}: 'residual'}}, or exclude it."
             )
-        groups = [
-            [holder for holder, found in zip(self._holders, self._sites, strict=True) if (found or "residual") == site]
-            for site in SITES
-        ]
-        has_many_rates = self.schedule.ramp or self._plan.stream_size or len(set(self.schedule.dropout)) > _FEW_RATES
-        self._setter = RateSetter(groups, has_many_rates=bool(has_many_rates))
-        self._optimizer = None if optimizer is None else OptimizerLink(optimizer)
-        self._move_to(0)
+        self._controlled.attach()
+        if self._optimizer:
+            self._optimizer.attach()
+        self._is_removed = False
+        self._take_control(0)
 
     def step(self) -> None:
         """Call after each optimizer step. Given `optimizer`, further calls in between do nothing."""
@@ -117,16 +136,27 @@ class DropoutScheduler:
         self._plan.resize_stream(unique_tokens, self._step)
         self._move_to(self._step)
 
+    def remove(self) -> None:
+        """Take out the added dropout, and give the model and the optimizer their own settings back."""
+        if not self._is_removed:
+            self._is_removed = True
+            self._release()
+            if self._optimizer:
+                self._optimizer.detach()
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "format_version": STATE_VERSION,
             "step": self._step,
             "stream_size": self.stream_size,
             "last_rates": self._last_rates(self._step),
+            "added_sites": self._controlled.n_added,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The schedule is not in the state: build the scheduler as before. Stages may be added to its end."""
+        if isinstance(state, Mapping) and state.get("format_version") == 1:
+            state = {**state, "format_version": STATE_VERSION, "added_sites": None}
         is_ours = isinstance(state, Mapping) and state.keys() == self.state_dict().keys()
         if not is_ours or state["format_version"] != STATE_VERSION:
             raise InputError("This is not the state of this version's DropoutScheduler. To go on, call seek(step).")
@@ -141,7 +171,24 @@ class DropoutScheduler:
                 f"The state was saved under another schedule, stage_steps or model: they disagree at step {step}. "
                 f"Build the scheduler as before, or call seek({step}) to change schedule on purpose."
             )
+        self.keep_sites_of(state["added_sites"])
         self.seek(step)
+
+    def keep_sites_of(self, n_added: int | None) -> None:
+        """Go on as a resumed run began: with this many added sites, or None if it began before any were added."""
+        if not n_added and self._controlled.n_added:
+            warnings.warn(
+                "This run began without dropout on the embedding and residual branches that the model lacks, so it "
+                "goes on without. Pass add_sites=False to say so yourself.",
+                stacklevel=3,
+            )
+            self._release()
+            self._take_control(self._step)
+        elif n_added and n_added != self._controlled.n_added:
+            raise InputError(
+                f"This run began with dropout added at {n_added} places, and now has it at {self._controlled.n_added}. "
+                "Give the model, add_sites, include and exclude as before."
+            )
 
     @property
     def rate(self) -> float:
@@ -170,12 +217,12 @@ class DropoutScheduler:
     @property
     def controlled(self) -> dict[str, float]:
         """Each rate that it sets, by name, as the model now has it."""
-        return {holder.name: float(holder.get()) for holder in self._holders}
+        return {holder.name: float(holder.get()) for holder in self._controlled.holders}
 
     @property
     def sites(self) -> dict[str, str | None]:
         """The site of each name in `controlled`, where it can be told."""
-        return {holder.name: site for holder, site in zip(self._holders, self._sites, strict=True)}
+        return dict(self._controlled.sites)
 
     @cached_property
     def params(self) -> int:
@@ -186,7 +233,7 @@ class DropoutScheduler:
 
     def __repr__(self) -> str:
         where = f"step={self._step}, stage={self.stage}, rate={self.rate:.4g}"
-        return f"DropoutScheduler({where}, controlling {len(self._holders)} rates)"
+        return f"DropoutScheduler({where}, controlling {len(self._controlled.holders)} rates)"
 
     def _count_params(self) -> int:
         return self.params
@@ -197,8 +244,26 @@ class DropoutScheduler:
         self._plan.rates_at(self._step)
         return rates
 
+    def _take_control(self, step: int) -> None:
+        from dropout_decay.schedules.training.optimizer_link import ModeCheck
+        from dropout_decay.schedules.training.setter import RateSetter
+
+        has_many_rates = self.schedule.ramp or self._plan.stream_size or len(set(self.schedule.dropout)) > _FEW_RATES
+        self._setter = RateSetter(self._controlled.by_site(), has_many_rates=bool(has_many_rates))
+        own = self._optimizer.optimizer if self._optimizer else None
+        self._mode_check = ModeCheck(self._model, self._controlled.holders, own, self._setter.stop_watching)
+        self._move_to(step)
+
+    def _release(self) -> None:
+        self._mode_check.stop()
+        self._setter.restore()
+        self._controlled.detach()
+
     def _move_to(self, step: int) -> None:
-        self._step, self._rates = step, self._plan.rates_at(step)
+        if self._is_removed:
+            raise InputError("This scheduler has been removed from its model. Build another.")
+        self._step = self._controlled.clock.step = step
+        self._rates = self._plan.rates_at(step)
         self._setter.set(self._rates)
         if self._optimizer:
             self._optimizer.apply(self.schedule, self._plan.timeline, step)

@@ -1,55 +1,166 @@
-"""Writing rates into a model, so that `torch.compile` keeps up.
+"""Writing rates into a model, so that `torch.compile`, gradient checkpointing and saved configs stay right.
 
 The compiler builds a graph for each float rate, and after eight of them runs the model uncompiled. A schedule with
 few rates keeps its floats, and so PyTorch's fused attention, and each new rate raises that limit for as long as the
 scheduler lives. One with many switches to `LiveRate`s, which compile once. Neither happens until something is compiled.
 """
 
+import copy
+from collections import deque
 from collections.abc import Sequence
-from weakref import WeakSet, finalize
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakSet, finalize, ref
 
+import torch
+from torch import nn
 from torch._dynamo import config
 from torch._dynamo.callback import callback_handler
+from torch._functorch import config as autograd_config
+from torch._inductor import config as inductor_config
+from torch.utils.hooks import RemovableHandle
 
-from dropout_decay.schedules.training.discovery import Holder
+from dropout_decay.base.errors import InputError
+from dropout_decay.schedules.training.discovery import Holder, is_recomputing
 from dropout_decay.schedules.training.live_rate import LiveRate
 
 # PyTorch's own allowance, for training and evaluation, and for batches of other shapes.
 _GRAPHS_PER_RATE = 8
-_changed_since_compiling: "WeakSet[RateSetter]" = WeakSet()
+_MOST_PENDING_CHANGES = 256
+_setters: "WeakSet[RateSetter]" = WeakSet()
+
+
+class _ConfigRate(float):
+    """A config is copied or pickled in order to be saved, and then has its original rate."""
+
+    saved_as: float
+
+    def __reduce__(self) -> tuple[type, tuple[float]]:
+        return float, (self.saved_as,)
+
+
+@dataclass
+class _Group:
+    """Holders that share one value."""
+
+    site: int
+    holders: Sequence[Holder]
+    saved_as: float | None = None
+    value: Any = None
+
+    def set(self, rate: float) -> None:
+        if isinstance(self.value, LiveRate):
+            self.value.set(rate)
+        elif self.saved_as is None:
+            self.value = rate
+        else:
+            self.value = _ConfigRate(rate)
+            self.value.saved_as = self.saved_as
+        for holder in self.holders:
+            holder.set(self.value)
+
+    def go_live(self) -> None:
+        if not isinstance(plain := self.value, LiveRate):
+            self.value = LiveRate(float(plain), self.saved_as)
+            for holder in self.holders:
+                # Otherwise a newer scheduler has taken the model over.
+                if holder.get() is plain:
+                    holder.set(self.value)
 
 
 class RateSetter:
-    def __init__(self, groups: Sequence[Sequence[Holder]], *, has_many_rates: bool) -> None:
-        """The holders in a group share one rate."""
-        self._groups, self._has_many_rates = groups, has_many_rates
+    def __init__(self, by_site: Sequence[Sequence[Holder]], *, has_many_rates: bool) -> None:
+        self._groups = [_Group(site, [of for of in some if not of.is_in_config]) for site, some in enumerate(by_site)]
+        self._groups += [
+            _Group(site, [holder], copy.copy(holder.get()))
+            for site, holders in enumerate(by_site)
+            for holder in holders
+            if holder.is_in_config
+        ]
+        self._originals = [(holder, copy.copy(holder.get())) for holders in by_site for holder in holders]
+        self._modules = list(dict.fromkeys(of for holder, _ in self._originals for of in (holder.user, holder.module)))
+        self._has_many_rates, self._is_compiled_as_it_is = has_many_rates, False
         self._rates: Sequence[float] = ()
-        self._live: list[LiveRate] = []
+        # Each change since the last optimizer step: autograd's count of operations then, and the rates before it.
+        self._changes: deque[tuple[int, Sequence[float]]] = deque(maxlen=_MOST_PENDING_CHANGES)
+        self._watches: list[RemovableHandle] = []
+        _setters.add(self)
 
     def set(self, rates: Sequence[float]) -> None:
         if rates == self._rates:
             return
-        self._rates = rates
-        if self._live:
-            for live, rate in zip(self._live, rates, strict=True):
-                live.set(rate)
-        else:
-            _changed_since_compiling.add(self)
-            # Checked each time, since `torch.compiler.reset` forgets callbacks.
-            if _before_compiling not in callback_handler.start_callbacks:
-                callback_handler.register_start_callback(_before_compiling)
-        for group, written in zip(self._groups, self._live or rates, strict=True):
-            for holder in group:
-                holder.set(written)
+        if self._rates:
+            self._note_change()
+        self._rates, self._is_compiled_as_it_is = rates, self._is_compiled_as_it_is and self._has_many_rates
+        self._write(rates)
+        # Checked each time, since `torch.compiler.reset` forgets callbacks.
+        if _before_compiling not in callback_handler.start_callbacks:
+            callback_handler.register_start_callback(_before_compiling)
 
-    def prepare_to_compile(self) -> None:
-        if self._has_many_rates:
-            self._live = [LiveRate(rate) for rate in self._rates]
-            for group, rate, live in zip(self._groups, self._rates, self._live, strict=True):
-                for holder in group:
-                    # Otherwise a newer scheduler has taken the model over.
-                    if holder.get() is rate:
-                        holder.set(live)
+    def restore(self) -> None:
+        self.stop_watching()
+        _setters.discard(self)
+        for holder, rate in self._originals:
+            holder.set(rate)
+
+    def _write(self, rates: Sequence[float]) -> None:
+        for group in self._groups:
+            group.set(rates[group.site])
+
+    def _note_change(self) -> None:
+        """A checkpointed forward pass may await its backward pass, which must repeat it at the rates that it had."""
+        now = torch._C._autograd._get_sequence_nr()
+        if not self._changes or self._changes[-1][0] != now:
+            self._changes.append((now, self._rates))
+        if not self._watches:
+            watch = _Watch(self)
+            self._watches = [module.register_forward_pre_hook(watch, prepend=True) for module in self._modules]
+
+    def stop_watching(self) -> None:
+        """For when no backward pass is pending."""
+        self._changes.clear()
+        while self._watches:
+            self._watches.pop().remove()
+
+    def rewind(self) -> None:
+        """To the rates of the forward pass that is being repeated, until the backward pass ends."""
+        made = torch._C._current_autograd_node()._sequence_nr()  # type: ignore[attr-defined]
+        rates = next((rates for changed, rates in self._changes if made < changed), self._rates)
+        if any(float(group.value) != rates[group.site] for group in self._groups):
+            self._write(rates)
+            torch.autograd.Variable._execution_engine.queue_callback(lambda: self._write(self._rates))
+
+    def prepare_to_compile(self) -> bool:
+        """Whether its rates are new to the compiler."""
+        # The hooks would be compiled in, and their removal would then cost another graph.
+        self.stop_watching()
+        for group in self._groups:
+            if group.value is not None and (self._has_many_rates or group.saved_as is not None):
+                group.go_live()
+        is_new, self._is_compiled_as_it_is = not self._is_compiled_as_it_is, True
+        return is_new
+
+
+class _Watch:
+    """The hook is there only from a change of rate to the next optimizer step. A copy of it removes itself."""
+
+    def __init__(self, setter: RateSetter | None = None) -> None:
+        self._setter = setter and ref(setter)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Watch, ()
+
+    def __call__(self, module: nn.Module, args: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        if not (setter := self._setter and self._setter()):
+            for key in [key for key, hook in module._forward_pre_hooks.items() if hook is self]:
+                del module._forward_pre_hooks[key]
+        elif is_recomputing():
+            setter.rewind()
+        elif isinstance(module, nn.TransformerEncoderLayer) and not module.training:
+            # Any hook would keep it from its fused evaluation, which rounds differently.
+            setter.stop_watching()
 
 
 def _allow_graphs(count: int) -> None:
@@ -60,8 +171,15 @@ def _allow_graphs(count: int) -> None:
 
 
 def _before_compiling(_: object) -> None:
-    if _changed_since_compiling:
+    if _setters and autograd_config.activation_memory_budget < 1:
+        raise InputError(
+            "With activation_memory_budget below 1, a compiled backward pass draws other dropout masks than its "
+            "forward pass, and the gradients are wrong. Set torch._functorch.config.activation_memory_budget = 1, "
+            "and use torch.utils.checkpoint to save memory."
+        )
+    if _setters and torch.cuda.is_initialized() and torch.__version__ >= "2.13":  # type: ignore[no-untyped-call]
+        # The compiler's own CUDA generator can repeat a mask across groups of four channels (pytorch#198333).
+        inductor_config.fallback_random = True
+    if changed := [setter for setter in _setters if setter.prepare_to_compile()]:
         _allow_graphs(_GRAPHS_PER_RATE)
-        finalize(next(iter(_changed_since_compiling)), _allow_graphs, -_GRAPHS_PER_RATE)
-    while _changed_since_compiling:
-        _changed_since_compiling.pop().prepare_to_compile()
+        finalize(changed[0], _allow_graphs, -_GRAPHS_PER_RATE)
