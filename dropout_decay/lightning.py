@@ -1,5 +1,6 @@
 """Dropout schedules and the expanding prefix, for Lightning."""
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from dropout_decay.base.errors import InputError
 from dropout_decay.schedules.timeline import Counts, Timeline, one_or_each
-from dropout_decay.schedules.training.callback import LOG_KEY, SchedulingCallback, needing_extra
+from dropout_decay.schedules.training.callback import Prefixes, SchedulingCallback, TrainerFacts, needing_extra
 from dropout_decay.schedules.training.sampler import ExpandingPrefixSampler
 
 with needing_extra("lightning"):
@@ -18,26 +19,35 @@ __all__ = ["DropoutCallback", "ExpandingPrefixLoader"]
 
 
 class DropoutCallback(SchedulingCallback, Callback):
-    """Takes `DropoutScheduler`'s arguments, without the model and optimizer. Logs `dropout` at each step.
+    """Takes `DropoutScheduler`'s arguments, without the model and optimizer, and works out the sizes that are left out.
 
-    Lightning's checkpoints leave out torch's random state. This adds it, so that a resumed run draws the same masks.
+    It logs `dropout` at each step, and `learning_rate` if the schedule sets that. Lightning's checkpoints leave out
+    torch's random state. This adds it, so that a resumed run draws the same masks.
     """
 
     _random_states: list[dict[str, torch.Tensor]] | None = None
-
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # With its wrappers, where FSDP keeps the parameters.
-        self._start(pl_module if trainer.model is None else trainer.model)
+    _resumed: dict[str, Any] | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if isinstance(loader := trainer.train_dataloader, ExpandingPrefixLoader):
-            self.check_follows(loader.timeline)
         wrapper = getattr(trainer.train_dataloader, "sampler", None)
         if isinstance(getattr(getattr(wrapper, "dataset", None), "_sampler", wrapper), ExpandingPrefixSampler):
             raise InputError(
                 "Lightning would restart an ExpandingPrefixSampler on a resume, and shuffle its stages together on "
                 "several devices. Use dropout_decay.lightning.ExpandingPrefixLoader in place of the DataLoader."
             )
+        loader, n_steps = trainer.train_dataloader, trainer.estimated_stepping_batches
+        facts = TrainerFacts(
+            # With its wrappers, where FSDP keeps the parameters.
+            model=pl_module if trainer.model is None else trainer.model,
+            optimizers=trainer.optimizers,
+            n_steps=int(n_steps) if 0 < n_steps < math.inf else None,
+            loader=loader,
+            batch_size=getattr(getattr(loader, "batch_sampler", None), "batch_size", None),
+            batches_per_step=trainer.accumulate_grad_batches * trainer.world_size,
+            prefixes=loader.prefixes if isinstance(loader, ExpandingPrefixLoader) else None,
+        )
+        resumed, self._resumed = self._resumed, None
+        self._start(facts, resumed)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._random_states and len(self._random_states) == trainer.world_size:
@@ -45,8 +55,9 @@ class DropoutCallback(SchedulingCallback, Callback):
                 if name in (saved := self._random_states[trainer.global_rank]):
                     generator.set_rng_state(saved[name].cpu())
         self._random_states = None
-        rate = self._seek(trainer.global_step)
-        pl_module.log(LOG_KEY, rate, on_step=True, on_epoch=False, batch_size=1, logger=bool(trainer.loggers))
+        self._check_first_batch(batch)
+        for name, value in self._seek(trainer.global_step).items():
+            pl_module.log(name, value, on_step=True, on_epoch=False, batch_size=1, logger=bool(trainer.loggers))
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         own = {name: generator.get_rng_state() for name, generator in _generators(pl_module.device).items()}
@@ -55,10 +66,10 @@ class DropoutCallback(SchedulingCallback, Callback):
             torch.distributed.all_gather_object(states, own)
         # A checkpoint of weights alone has no callbacks.
         if "callbacks" in checkpoint:
-            checkpoint["callbacks"][self.state_key] = {"unique_tokens": self._reported, "random_states": states}
+            checkpoint["callbacks"][self.state_key] = self._state_to_save() | {"random_states": states}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._reported, self._random_states = state_dict["unique_tokens"], state_dict["random_states"]
+        self._resumed, self._random_states = state_dict, state_dict["random_states"]
 
 
 def _generators(device: torch.device) -> dict[str, Any]:
@@ -92,7 +103,8 @@ class ExpandingPrefixLoader(DataLoader[Any]):
         }
         sampler = _TrainersSampler(trainer, self._settings)
         sampler.for_this_rank().check_fits(dataset)
-        self.timeline = Timeline(self._settings["stage_steps"], len(self._settings["prefix_sizes"]))
+        sizes = sampler.for_this_rank().prefix_sizes
+        self.prefixes = Prefixes(sizes, Timeline(self._settings["stage_steps"], len(sizes)))
         # Otherwise each new pass would take a seed from the generator that draws the dropout masks.
         options.setdefault("generator", torch.Generator().manual_seed(seed))
         super().__init__(dataset, batch_size=batch_size, sampler=sampler, **options)

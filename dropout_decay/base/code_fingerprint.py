@@ -13,7 +13,7 @@ import operator
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from enum import Enum
 from pathlib import PurePath
@@ -134,24 +134,54 @@ def _as_given(value: object) -> object:
     return original if parts is not None and _are_same(_parts(value), parts) else value
 
 
+def _walk(thing: object, parts_of: Callable[[Any], list[object]]) -> Iterator[tuple[object, str]]:
+    """Each value that `thing` reaches, with the text that stands for it."""
+    waiting = [thing]
+    seen: dict[int, tuple[int, object]] = {}  # holds each value, so that no id is used twice
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, _PLAIN):
+            yield None, f"{value!r};"
+        elif id(value) in seen:
+            yield None, f"#{seen[id(value)][0]}"
+        else:
+            if not isinstance(value, tuple):  # equal tuples may or may not be one object
+                seen[id(value)] = len(seen), value
+            waiting += (parts := parts_of(_as_given(value)))
+            yield value, f"({len(parts)}"
+
+
 def code_fingerprint(thing: object, containers: list[Any] | None = None) -> str:
     """Follows the user's own functions and classes, and every object that they use. It cannot see files.
 
     The lists and dicts that it meets are added to `containers`.
     """
-    digest, waiting = hashlib.sha256(), [thing]
-    seen: dict[int, tuple[int, object]] = {}  # holds each value, so that no id is used twice
-    while waiting:
-        value = waiting.pop()
-        if isinstance(value, _PLAIN):
-            digest.update(f"{value!r};".encode(errors="replace"))
-        elif id(value) in seen:
-            digest.update(f"#{seen[id(value)][0]}".encode())
-        else:
-            if not isinstance(value, tuple):  # equal tuples may or may not be one object
-                seen[id(value)] = len(seen), value
-            if containers is not None and type(value) in (list, dict):
-                containers.append(value)
-            waiting += (parts := _parts(_as_given(value)))
-            digest.update(f"({len(parts)}".encode())
+    digest = hashlib.sha256()
+    for value, text in _walk(thing, _parts):
+        digest.update(text.encode(errors="replace"))
+        if containers is not None and type(value) in (list, dict):
+            containers.append(value)
     return digest.hexdigest()[:16]
+
+
+def names_reached(thing: object) -> tuple[set[str], set[str]]:
+    """The names that the user's code mentions, and the installed packages that it uses."""
+
+    def parts_of(value: Any) -> list[object]:
+        return [] if hasattr(type(value), "__array__") else _parts(value)
+
+    names, modules = set(), set()
+    for value, _ in _walk(thing, parts_of):
+        if isinstance(value, CodeType):
+            names.update(value.co_names)
+            modules.update(step.argval for step in dis.get_instructions(value) if step.opname == "IMPORT_NAME")
+        elif isinstance(value, ModuleType):
+            modules.add(value.__name__)
+        elif isinstance(value, type | FunctionType):
+            names.add(value.__name__)
+            modules.add(str(value.__module__))
+    specs = {}
+    for package in {name.partition(".")[0] for name in modules} - sys.stdlib_module_names:
+        with suppress(ImportError, ValueError):
+            specs[package] = importlib.util.find_spec(package)
+    return names, {package for package, spec in specs.items() if spec and str(spec.origin).startswith(_LIBRARIES)}

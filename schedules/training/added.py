@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from dropout_decay.schedules.training.discovery import Holder, is_recomputing, named_modules
 from dropout_decay.schedules.training.tracing import first_tensor
 
 # Of one site's forward passes that may await their backward passes.
 _MOST_PENDING = 256
+_RATE_POSITION = 4  # of `dropout_p`, in `scaled_dot_product_attention`
 
 
 @dataclass
@@ -67,8 +69,8 @@ class AddedDropout:
         return Holder(self._name, self, "p", self._module)
 
     def attach(self) -> None:
-        for earlier in hooks_on(self._module):
-            if earlier.is_input == self.is_input:
+        for earlier in added_to(self._module):
+            if isinstance(earlier, AddedDropout) and earlier.is_input == self.is_input:
                 earlier.detach()
         # First, so that the user's hooks see what the model goes on with.
         if self.is_input:
@@ -97,9 +99,60 @@ class AddedDropout:
         return getattr(type(values), "_make", type(values))([dropped, *values[1:]])
 
 
-def hooks_on(module: nn.Module) -> list[AddedDropout]:
-    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    return [hook for hook in hooks if isinstance(hook, AddedDropout)]
+class AddedAttentionDropout:
+    """Stands in for the `forward` of a module that gives its attention no rate, since no hook can reach the weights."""
+
+    def __init__(self, name: str, module: nn.Module, clock: Clock) -> None:
+        self.p, self._name = 0.0, f"{name}.added_attention_dropout".lstrip(".")
+        self._module, self.masks = module, _PairedMasks(self._name, clock)
+
+    @property
+    def holder(self) -> Holder:
+        return Holder(self._name, self, "p", self._module)
+
+    def attach(self) -> None:
+        if isinstance(earlier := vars(self._module).get("forward"), AddedAttentionDropout):
+            earlier.detach()
+        self.replaced = vars(self._module).get("forward")
+        vars(self._module)["forward"] = self
+
+    def detach(self) -> None:
+        if vars(self._module).get("forward") is self:
+            del vars(self._module)["forward"]
+            vars(self._module).update({"forward": self.replaced} if self.replaced else {})
+        self.p = 0.0
+
+    def undropped(self, *args: Any, **kwargs: Any) -> Any:
+        if self.replaced:
+            return self.replaced(*args, **kwargs)
+        return type(self._module).forward(self._module, *args, **kwargs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not (self._module.training and self.p > 0):
+            return self.undropped(*args, **kwargs)
+        with _DroppingAttention(self):
+            return self.undropped(*args, **kwargs)
+
+
+class _DroppingAttention(TorchFunctionMode):
+    def __init__(self, dropout: AddedAttentionDropout) -> None:
+        super().__init__()
+        self._dropout = dropout
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, rate = kwargs or {}, self._dropout.p
+        if func is functional.scaled_dot_product_attention:
+            if len(args) > _RATE_POSITION:
+                return func(*args[:_RATE_POSITION], rate, *args[_RATE_POSITION + 1 :], **kwargs)
+            return func(*args, **{**kwargs, "dropout_p": rate})
+        result = func(*args, **kwargs)
+        is_softmax = func is functional.softmax or func is torch.softmax or func is Tensor.softmax
+        return self._dropout.masks.drop(result, rate) if is_softmax and result.ndim > 2 else result
+
+
+def added_to(module: nn.Module) -> list[AddedDropout | AddedAttentionDropout]:
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values(), vars(module).get("forward"))
+    return [hook for hook in hooks if isinstance(hook, AddedDropout | AddedAttentionDropout)]
 
 
 class AdapterDropout(nn.Dropout):

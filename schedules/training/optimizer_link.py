@@ -15,11 +15,7 @@ from dropout_decay.schedules.knobs import KNOBS, Step
 from dropout_decay.schedules.schedule import Schedule
 from dropout_decay.schedules.timeline import Timeline
 from dropout_decay.schedules.training.discovery import Holder, listed
-
-
-def optimizer_knobs(schedule: Schedule) -> list[str]:
-    """Whatever does not act on dropout is a setting of the optimizer's groups, under its own name."""
-    return [name for name, _ in schedule.others if KNOBS[name].modifies != "dropout"]
+from dropout_decay.schedules.training.plan import optimizer_knobs
 
 
 class OptimizerLink:
@@ -30,6 +26,7 @@ class OptimizerLink:
             raise InputError(f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}.")
         self._new_steps = 0
         self._knobs: list[str] = []
+        self.scheduled_lr: float | None = None
 
     @property
     def own_peak_lr(self) -> float:
@@ -76,6 +73,8 @@ class OptimizerLink:
         for name in self._knobs:
             firsts = [group.setdefault(f"initial_{name}", float(group[name])) for group in groups]
             value = KNOBS[name].at_step(schedule, here, highest := max(firsts))
+            if name == "lr":
+                self.scheduled_lr = value
             if not highest:
                 # The Trainer keeps biases and norms in a group apart, even where it decays nothing.
                 has_matrices = [any(weight.ndim > 1 for weight in group["params"]) for group in groups]

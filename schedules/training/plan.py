@@ -4,7 +4,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from dropout_decay.base.errors import InputError
 from dropout_decay.schedules.families.family import Family
@@ -14,7 +14,16 @@ from dropout_decay.schedules.knobs import KNOBS, Step
 from dropout_decay.schedules.schedule import Schedule, Stage
 from dropout_decay.schedules.timeline import Counts, Timeline, one_or_each, whole
 
-ScheduleSource = Iterable[float] | Schedule | Family | Formula | FrozenFormula | str | Path
+
+@runtime_checkable
+class Tuned(Protocol):
+    """What `tune` returns."""
+
+    @property
+    def schedule(self) -> Schedule: ...
+
+
+ScheduleSource = Iterable[float] | Schedule | Tuned | Family | Formula | FrozenFormula | str | Path
 _CURES = {
     "unique_tokens": "unique_tokens: the size of each stage's prefix, or for a formula the size of a stream so far",
     "sampled_tokens": "tokens_per_step: the tokens in one optimizer step, over all ranks and accumulated batches",
@@ -42,7 +51,7 @@ class Plan:
 
     def __init__(
         self,
-        source: ScheduleSource,
+        source: Schedule | Family | FrozenFormula | list[float],
         *,
         stage_steps: Counts,
         count_params: Callable[[], int],
@@ -60,7 +69,7 @@ class Plan:
         if values is not None and not isinstance(source, Family):
             raise InputError("Only a family takes values. Pass a Family as the schedule, or leave values out.")
         self.notes: list[str] = []
-        self._frozen = as_frozen(source)
+        self._frozen = source if isinstance(source, FrozenFormula) else None
         # The steps over which the last rates that were asked for hold.
         self._steady = range(0)
         self._rates: tuple[float, ...] = ()
@@ -79,9 +88,7 @@ class Plan:
             self.schedule = _family_member(source, values or {}, self._stages(self.timeline.n_stages))
         else:
             self.schedule = source if isinstance(source, Schedule) else _listed(source)
-            if not self.schedule.dropout:
-                raise InputError("The schedule has no rates. Give one for each stage.")
-            self.timeline = Timeline(stage_steps, len(self.schedule.dropout))
+            self.timeline = Timeline(stage_steps, n_stages_of(self.schedule))
         if not self.stream_size:
             self.schedule.check_stages(len(self.timeline.lengths))
 
@@ -138,12 +145,29 @@ class Plan:
                 warnings.warn(note, ExtrapolationWarning, stacklevel=4)
 
 
-def as_frozen(source: ScheduleSource) -> FrozenFormula | None:
+def opened(source: ScheduleSource) -> Schedule | Family | FrozenFormula | list[float]:
     if isinstance(source, str | Path):
         return load_formula(source)
     if isinstance(source, Formula):
         return FrozenFormula(formula=source)
-    return source if isinstance(source, FrozenFormula) else None
+    if isinstance(source, Schedule | Family | FrozenFormula):
+        return source
+    return source.schedule if isinstance(source, Tuned) else list(_listed(source).dropout)
+
+
+def optimizer_knobs(schedule: Schedule) -> list[str]:
+    """Whatever does not act on dropout is a setting of the optimizer's groups, under its own name."""
+    return [name for name, _ in schedule.others if KNOBS[name].modifies != "dropout"]
+
+
+def sets_optimizer(source: object) -> bool:
+    return isinstance(source, Schedule) and bool(optimizer_knobs(source))
+
+
+def n_stages_of(schedule: Schedule | list[float]) -> int:
+    if not (rates := schedule.dropout if isinstance(schedule, Schedule) else schedule):
+        raise InputError("The schedule has no rates. Give one for each stage.")
+    return len(rates)
 
 
 def _listed(rates: Any) -> Schedule:

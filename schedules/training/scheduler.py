@@ -10,10 +10,10 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from dropout_decay.base.errors import InputError
-from dropout_decay.schedules.families.family import Family
+from dropout_decay.schedules.formula.frozen import FrozenFormula
 from dropout_decay.schedules.schedule import Schedule
 from dropout_decay.schedules.timeline import Counts, whole
-from dropout_decay.schedules.training.plan import Plan, ScheduleSource, as_frozen
+from dropout_decay.schedules.training.plan import Plan, ScheduleSource, opened, optimizer_knobs
 
 if TYPE_CHECKING:
     from torch import nn
@@ -46,9 +46,8 @@ class DropoutScheduler:
         values: A family's parameters.
         include, exclude: Shell-style patterns over the names in `controlled`, or over the modules that hold them.
         sites: Patterns, each with "embedding", "attention" or "residual", where names do not tell the site.
-        add_sites: Whether a transformer gets dropout on its embedding and residual branches where it has none. By
-            default it does, except under a list of rates. Or patterns for the modules whose outputs are to be
-            dropped, each with "embedding" or "residual".
+        add_sites: Whether a transformer gets dropout at the sites where it has none. By default it does, except
+            under a list of rates. Or patterns for the modules that are to get it, each with its site.
         from_scratch: Lets a formula drive a model that is pretrained or mostly frozen, as when a run from scratch
             is resumed.
         optimizer: With it, `step` counts this optimizer's steps however often it is called, and a `Schedule`'s
@@ -77,21 +76,22 @@ class DropoutScheduler:
         from torch import nn
 
         from dropout_decay.schedules.training.discovery import listed, sign_of_fine_tuning
-        from dropout_decay.schedules.training.optimizer_link import OptimizerLink, optimizer_knobs
+        from dropout_decay.schedules.training.optimizer_link import OptimizerLink
         from dropout_decay.schedules.training.sites import Controlled
 
         if not isinstance(model, nn.Module):
             raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
         self._model, self._given_params = model, None if params is None else whole("params", params)
         self._optimizer = None if optimizer is None else OptimizerLink(optimizer)
-        if (frozen := as_frozen(schedule)) and not from_scratch and (sign := sign_of_fine_tuning(model)):
+        source = opened(schedule)
+        if isinstance(source, FrozenFormula) and not from_scratch and (sign := sign_of_fine_tuning(model)):
             raise InputError(
                 f"This model {sign}, and a formula that was fitted on training from scratch would harm its "
                 "fine-tuning. Search a schedule for it with dropout_decay.huggingface.tune, or with an OwnCell. If you "
                 "are resuming a run from scratch, or the formula was fitted on such a model, pass from_scratch=True."
             )
         self._plan = Plan(
-            frozen or schedule,
+            source,
             stage_steps=stage_steps,
             count_params=self._count_params,
             unique_tokens=unique_tokens,
@@ -107,7 +107,7 @@ class DropoutScheduler:
                 "trainer applies them, pass Schedule(s.name, s.dropout, s.ramp, s.sites) in place of the schedule s."
             )
         if add_sites is None:
-            add_sites = bool(frozen) or isinstance(schedule, Schedule | Family)
+            add_sites = not isinstance(source, list)
         self._controlled = Controlled(model, include, exclude, sites or {}, add_sites)
         unknown = [name for name, site in self.sites.items() if site is None]
         if unknown and len(set(self.schedule.sites)) > 1:
@@ -178,8 +178,8 @@ class DropoutScheduler:
         """Go on as a resumed run began: with this many added sites, or None if it began before any were added."""
         if not n_added and self._controlled.n_added:
             warnings.warn(
-                "This run began without dropout on the embedding and residual branches that the model lacks, so it "
-                "goes on without. Pass add_sites=False to say so yourself.",
+                "This run began with the model's own dropout alone, so it goes on without the added sites. Pass "
+                "add_sites=False to say so yourself.",
                 stacklevel=3,
             )
             self._release()
@@ -194,6 +194,11 @@ class DropoutScheduler:
     def rate(self) -> float:
         """For the coming step. If the sites differ, this is their mean."""
         return self._rates[0] if len(set(self._rates)) == 1 else fmean(self._rates)
+
+    @property
+    def learning_rate(self) -> float | None:
+        """For the coming step, in the optimizer's fastest group. None unless the schedule sets it."""
+        return self._optimizer.scheduled_lr if self._optimizer else None
 
     @property
     def steps_taken(self) -> int:

@@ -9,7 +9,14 @@ from torch import nn
 
 from dropout_decay.base.errors import InputError, suggestion
 from dropout_decay.schedules.knobs import SITES
-from dropout_decay.schedules.training.added import AdapterDropout, AddedDropout, Clock, adapter_dropouts, hooks_on
+from dropout_decay.schedules.training.added import (
+    AdapterDropout,
+    AddedAttentionDropout,
+    AddedDropout,
+    Clock,
+    adapter_dropouts,
+    added_to,
+)
 from dropout_decay.schedules.training.discovery import Holder, find_holders, listed, named_modules, words
 from dropout_decay.schedules.training.structure import Place, Structure, read_structure
 
@@ -45,12 +52,17 @@ class Controlled:
         unseen = {site for name, site in (sites | given).items() if name not in structure.sites}
         if structure.faults and not set(SITES) <= unseen:
             _check_faults(structure.faults, paths, exclude)
-        added: list[AddedDropout | AdapterDropout] = [*adapter_dropouts(model, self.clock)]
+        added: list[AddedDropout | AddedAttentionDropout | AdapterDropout] = [*adapter_dropouts(model, self.clock)]
         sites |= {adapter.holder.name: "residual" for adapter in added}
         for place in structure.places:
-            if not (place in structure.embeddings_unseen and "embedding" in unseen):
-                added.append(AddedDropout(paths[place.module], place.module, self.clock, is_input=place.is_input))
-                sites[added[-1].holder.name] = place.site
+            where = paths[place.module], place.module, self.clock
+            if place.site == "attention":
+                added.append(AddedAttentionDropout(*where))
+            elif place not in structure.embeddings_unseen or "embedding" not in unseen:
+                added.append(AddedDropout(*where, is_input=place.is_input))
+            else:
+                continue
+            sites[added[-1].holder.name] = place.site
 
         self.holders = _chosen(model, [*own, *(of.holder for of in added)], include, exclude)
         sites |= _given_sites(told, [holder.name for holder in self.holders], must_match=True)
@@ -66,7 +78,7 @@ class Controlled:
 
     def attach(self) -> None:
         """Takes the place of whatever an earlier scheduler added."""
-        earlier = [hook for module in self._model.modules() for hook in hooks_on(module) if self._takes_all]
+        earlier = [hook for module in self._model.modules() for hook in added_to(module) if self._takes_all]
         for hook in earlier:
             hook.detach()
         for dropout in self._added:
@@ -106,8 +118,7 @@ def _named_places(named: Mapping[str, str], paths: Mapping[nn.Module, str]) -> I
     # A wrapper shares its name with what it wraps, which comes later.
     modules = {path: module for module, path in paths.items()}
     for pattern, site in named.items():
-        if site not in ("embedding", "residual"):
-            raise InputError(f"add_sites takes 'embedding' or 'residual' for {pattern!r}, not {site!r}.")
+        _check_site(site)
         if not (hits := [path for path in modules if fnmatchcase(path, str(pattern))]):
             raise InputError(f"The pattern {pattern!r} matches no module. {suggestion(str(pattern), modules)}")
         outermost = [path for path in hits if not any(path.startswith(f"{other}.") for other in hits)]
@@ -147,11 +158,15 @@ def _matching(patterns: Patterns, names: list[str], *, must_match: bool = True) 
     return matched
 
 
+def _check_site(site: object) -> None:
+    if site not in SITES:
+        raise InputError(f"unknown site {site!r}. {suggestion(str(site), SITES)}")
+
+
 def _given_sites(told: Mapping[str, str], names: list[str], *, must_match: bool) -> dict[str, str]:
     given: dict[str, str] = {}
     for pattern, site in told.items():
-        if site not in SITES:
-            raise InputError(f"unknown site {site!r}. {suggestion(str(site), SITES)}")
+        _check_site(site)
         given |= dict.fromkeys(_matching(pattern, names, must_match=must_match), site)
     return given
 

@@ -97,11 +97,8 @@ class _Reader:
         residuals = _residuals(self._trace.nodes)
         if not any(residual.attends for residual in residuals):
             return
-        for node in self._trace.nodes:
-            follows_softmax = any(_unscaled(parent)[-1].op == "softmax" for parent in node.parents)
-            if isinstance(node.rate, Holder) and (follows_softmax or re.search("attention|attn", node.op)):
-                self._found.sites.setdefault(node.rate.name, "attention")
         for residual in residuals:
+            self._read_attention(residual)
             self._found.in_blocks.update(*(node.running for node in (residual.total, *residual.inside)))
             if has_embedding and not any(residual.stream.depends_on(other.total) for other in residuals):
                 self._read_embedding(residual)
@@ -123,6 +120,21 @@ class _Reader:
         """The last module that made one of them. One that is called more often has other uses too."""
         modules = (module for node in nodes for module in node.output_of if module not in residual.total.running)
         return next((module for module in modules if self._trace.n_calls[module] <= most_calls), None)
+
+    def _read_attention(self, residual: _Residual) -> None:
+        lacking, is_dropped = [], False
+        for node in residual.inside:
+            weights = next((of for parent in node.parents if (of := _unscaled(parent)[-1]).op == "softmax"), None)
+            if node.rate and (weights or re.search("attention|attn", node.op)):
+                is_dropped = True
+                if isinstance(node.rate, Holder):
+                    self._found.sites.setdefault(node.rate.name, "attention")
+            elif node.op == "scaled_dot_product_attention":
+                lacking.append(node)
+            elif weights and weights.is_attention and _USES_WEIGHTS.search(node.op):
+                lacking.append(weights)
+        if not is_dropped:
+            self._found.places |= {Place(node.running[-1], "attention"): None for node in lacking}
 
     def _read_embedding(self, residual: _Residual) -> None:
         earlier = [node for node in self._trace.nodes[residual.stream.index :: -1] if residual.stream.depends_on(node)]

@@ -141,6 +141,8 @@ def _watched(module: nn.Module, trace: Trace, *, is_of_sharded: bool) -> Iterato
             name: of.clone() if of is not None and of.numel() < _LARGEST_COPIED_BUFFER else of
             for name, of in state["_buffers"].items()
         }
+    if hasattr(state.get("forward"), "undropped"):  # an earlier scheduler has replaced it
+        changes["forward"] = state["forward"].undropped
     state.update(changes)
     module.register_forward_pre_hook(trace.enter, with_kwargs=True)
     module.register_forward_hook(trace.leave)

@@ -5,42 +5,64 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
+import torch
+from transformers import Trainer, TrainerCallback, TrainerState
+from transformers.trainer_callback import CallbackHandler
+
 from dropout_decay.schedules.timeline import Counts, Timeline
-from dropout_decay.schedules.training.callback import LOG_KEY, SchedulingCallback, needing_extra
+from dropout_decay.schedules.training.callback import LOG_KEY, Prefixes, SchedulingCallback, TrainerFacts
 from dropout_decay.schedules.training.sampler import ExpandingPrefixSampler
 
-with needing_extra("transformers"):
-    from transformers import Trainer, TrainerCallback, TrainerState
-    from transformers.trainer_callback import CallbackHandler
-
-__all__ = ["DropoutCallback", "ExpandingPrefixTrainer"]
 _STATE_KEY = "dropout_decay_stream"
 
 
 class DropoutCallback(SchedulingCallback, TrainerCallback):
-    """Takes `DropoutScheduler`'s arguments, without the model and optimizer. Logs `dropout` beside the loss."""
+    """Takes `DropoutScheduler`'s arguments, without the model and optimizer, and works out the sizes that are left out.
 
-    _rate: float | None = None
+    It logs `dropout` beside the loss. A schedule's learning rate takes the place of the Trainer's, in the log too.
+    """
+
+    _to_log: dict[str, float] | None = None
     _state: TrainerState | None = None
-    _prefixes: Timeline | None = None
+    _prefixes: Prefixes | None = None
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
-        if saved := _saved_states(state).get(_STATE_KEY):
-            self._reported = saved["unique_tokens"]
-        self._start(kwargs["model"])
-        if self._prefixes:
-            self.check_follows(self._prefixes)
+        resumed = _saved_states(state).get(_STATE_KEY)
+        if resumed is None and any(LOG_KEY in line for line in state.log_history):
+            resumed = {}  # 0.1.0 saved nothing but a stream's size
+        loader, batch_size = kwargs["train_dataloader"], state.train_batch_size or args.train_batch_size
+        # Accelerate knows whether the processes share a batch, or each take their own.
+        n_shares = max(1, (getattr(loader, "total_batch_size", None) or batch_size * args.world_size) // batch_size)
+        facts = TrainerFacts(
+            model=kwargs["model"],
+            optimizers=[kwargs["optimizer"]],
+            n_steps=state.max_steps,
+            loader=loader,
+            batch_size=batch_size,
+            batches_per_step=args.gradient_accumulation_steps * n_shares,
+            prefixes=self._prefixes,
+        )
+        self._start(facts, resumed)
         self._seek(state.global_step)
         self._state = state
-        self._save_stream()
+        self._save()
         self._run_before_loggers()
+        if self._unchecked_batches_per_step and not args.torch_compile:
+            self._hook = facts.model.register_forward_pre_hook(self._see_batch, with_kwargs=True)
+
+    def _see_batch(self, model: torch.nn.Module, args: Any, kwargs: Any) -> None:
+        """A callback is not shown the batches."""
+        if model.training and not torch.compiler.is_compiling():
+            self._hook.remove()
+            self._check_first_batch(kwargs or args)
 
     def on_step_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
-        self._rate = self._seek(state.global_step)
+        self._to_log = self._seek(state.global_step)
 
     def on_log(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
-        if "loss" in kwargs["logs"] and self._rate is not None:
-            kwargs["logs"][LOG_KEY] = state.log_history[-1][LOG_KEY] = self._rate
+        if "loss" in kwargs["logs"] and self._to_log:
+            kwargs["logs"].update(self._to_log)
+            state.log_history[-1].update(self._to_log)
 
     def on_train_end(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         # The next run starts its stream afresh, or from its checkpoint.
@@ -48,12 +70,12 @@ class DropoutCallback(SchedulingCallback, TrainerCallback):
 
     def report(self, unique_tokens: int) -> None:
         super().report(unique_tokens)
-        self._save_stream()
+        self._save()
 
-    def _save_stream(self) -> None:
+    def _save(self) -> None:
         # Not as an `ExportableState`, which the Trainer restores only on request, and by building another callback.
-        if self._state and self._reported:
-            _saved_states(self._state)[_STATE_KEY] = {"unique_tokens": self._reported}
+        if self._state:
+            _saved_states(self._state)[_STATE_KEY] = self._state_to_save()
 
     def _run_before_loggers(self) -> None:
         """TensorBoard's, W&B's and the other loggers' callbacks come before a user's, and would miss the rate.
@@ -95,7 +117,7 @@ class ExpandingPrefixTrainer(Trainer):
     def _get_train_sampler(self, train_dataset: Any = None) -> Any:
         for callback in self.callback_handler.callbacks:
             if isinstance(callback, DropoutCallback):
-                callback._prefixes = self._timeline
+                callback._prefixes = Prefixes(self._prefix_sizes, self._timeline)
         *earlier, last = self._timeline.lengths
         sampler = ExpandingPrefixSampler(
             self._prefix_sizes,
