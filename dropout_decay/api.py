@@ -7,7 +7,7 @@ needed, so that the commands that do not train answer at once.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -45,9 +45,38 @@ def _resolve(
     resolved = resolve(command, study, **settings)
     if any(cells is not None for cells in own_cells):
         check_own_cells([cells or () for cells in own_cells], settings)
-        if resolved.study.search.pruner != "none":
-            raise InputError("A pruner cannot stop your function between stages. Leave it out.")
     return resolved
+
+
+def resolve_search(
+    command: Command, study: StudySource | None, settings: dict[str, Any], *own_cells: Sequence[OwnCell] | None
+) -> Resolved:
+    """`sampler` and `pruner` may be names or Optuna's objects."""
+    given = {name: of for name in ("sampler", "pruner") if not isinstance(of := settings.get(name), str | None)}
+    flags = {name: of for name, of in settings.items() if name not in (*given, "pruner", "callbacks")}
+    resolved, callbacks = _resolve(command, study, flags, *own_cells), settings.get("callbacks") or ()
+    import optuna
+
+    for name, kind in {"sampler": optuna.samplers.BaseSampler, "pruner": optuna.pruners.BasePruner}.items():
+        if name in given and not isinstance(given[name], kind):
+            raise InputError(f"{name} is a name, or an instance of Optuna's {kind.__name__}, not {given[name]!r}.")
+    if not (isinstance(callbacks, Iterable) and all(map(callable, callbacks := list(callbacks)))):
+        raise InputError(f"callbacks is a list of functions of a study and a trial, not {callbacks!r}.")
+    if "sampler" in given and "seed" in flags:
+        raise InputError("seed is for the samplers that are given by name. Give yours its own, as TPESampler(seed=1).")
+    search = resolved.study.search
+    if isinstance(given.get("pruner"), optuna.pruners.NopPruner):
+        search = search.replace(pruner="none")
+        del given["pruner"]
+    elif isinstance(settings.get("pruner"), str):
+        search = search.replace(pruner=settings["pruner"])
+    search = search.using(given.get("sampler"), given.get("pruner"), callbacks)
+    _ = search.objects
+    if search.pruner != "none" and own_cells[0] and not all(cell.trains_by_stage for cell in own_cells[0]):
+        raise InputError(
+            "A pruner cannot stop a function that trains a whole run. Leave it out, or train one stage at a time."
+        )
+    return resolved._replace(study=resolved.study.replace(search=search))
 
 
 def calibrate(
@@ -57,8 +86,11 @@ def calibrate(
     holdout_cells: Sequence[OwnCell] | None = None,
     **settings: Any,
 ) -> CalibrationReport:
-    """Search every cell, fit and freeze a formula, and hold it out. Cells of your own replace the study's."""
-    resolved = _resolve("calibrate", study, settings, cells, holdout_cells)
+    """Search every cell, fit and freeze a formula, and hold it out. Cells of your own replace the study's.
+
+    It takes Optuna's objects as `run_search` does.
+    """
+    resolved = resolve_search("calibrate", study, settings, cells, holdout_cells)
     from dropout_decay.studies.commands.calibrate import run_calibration
 
     return run_calibration(*resolved, cells, holdout_cells or ())
@@ -67,8 +99,11 @@ def calibrate(
 def run_search(
     study: StudySource | None = None, *, cells: Sequence[OwnCell] | None = None, **settings: Any
 ) -> SearchReport:
-    """The `search` command: the Optuna studies alone. (`dropout_decay.search` is a package.)"""
-    resolved = _resolve("search", study, settings, cells)
+    """The `search` command: the Optuna studies alone. (`dropout_decay.search` is a package.)
+
+    `sampler` and `pruner` may be Optuna's objects, and `callbacks` are those of `optuna.Study.optimize`.
+    """
+    resolved = resolve_search("search", study, settings, cells)
     from dropout_decay.studies.commands.search import search_cells
 
     return search_cells(*resolved, cells)

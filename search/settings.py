@@ -1,15 +1,17 @@
 """How each cell is searched: the `[search]` table of a study file."""
 
+import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from statistics import fmean
-from typing import Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, model_validator
+from pydantic import Field, PrivateAttr, WrapValidator, model_validator
 
 from dropout_decay.base.code_fingerprint import code_fingerprint
+from dropout_decay.base.errors import InputError
 from dropout_decay.model.protocol import Count, Positive, Seed, Seeds
 from dropout_decay.schedules.families import OWN_FAMILIES
 from dropout_decay.schedules.formula.frozen import SHIPPED, load_formula
@@ -22,6 +24,31 @@ SAMPLERS = get_args(Sampler)
 DEFAULT_TRIALS = 24
 _FIRST_FIELDS = ("family", "options", "knobs", "scope", "batch", "seeds", "sampler", "seed", "grid_points", "pruner")
 _FIRST_KNOBS = ("ramp", "embedding", "attention", "lr", "warmup", "cooldown", "weight_decay")
+_OBJECT = " object"
+# One of Optuna's own objects is recorded by its class, as "TPESampler object".
+_OrObject = WrapValidator(lambda given, check: given if str(given).endswith(_OBJECT) else check(given))
+
+
+class OptunaObjects:
+    """A user's sampler, pruner and callbacks."""
+
+    def __init__(self, sampler: Any = None, pruner: Any = None, callbacks: Sequence[Callable[..., object]] = ()) -> None:
+        self.sampler, self.pruner, self.callbacks = sampler, pruner, callbacks
+        self._unused: tuple[Any, Any] | None = None
+
+    def for_a_search(self) -> tuple[Any, Any]:
+        """The first has the sampler and pruner themselves. They remember its study, so each other has copies."""
+        if self._unused is None:
+            self._unused = _copied(self.sampler), _copied(self.pruner)
+            return self.sampler, self.pruner
+        return _copied(self._unused[0]), _copied(self._unused[1])
+
+
+def _copied(thing: Any) -> Any:
+    try:
+        return copy.deepcopy(thing)
+    except (TypeError, RuntimeError):  # it holds a lock, a connection or the like
+        return thing
 
 
 class SearchSettings(FamilyChoice):
@@ -32,12 +59,13 @@ class SearchSettings(FamilyChoice):
     minutes: float | None = Field(default=None, gt=0)
     batch: Positive = 4
     seeds: Seeds = (1,)
-    sampler: Sampler = "guided"
+    sampler: Annotated[Sampler, _OrObject] = "guided"
     seed: Seed = 0
     grid_points: int = Field(default=3, ge=2)
-    pruner: Literal["none", "median"] = "none"
+    pruner: Annotated[Literal["none", "median"], _OrObject] = "none"
     leaders: Count = 3
     leader_seeds: Positive = 2
+    _objects: OptunaObjects | None = PrivateAttr(default=None)
 
     @model_validator(mode="after")
     def _start_loads(self) -> Self:
@@ -47,6 +75,20 @@ class SearchSettings(FamilyChoice):
     @cached_property
     def _start_formula(self) -> Formula | None:
         return load_formula(self.start).formula if self.start else None
+
+    def using(self, sampler: Any, pruner: Any, callbacks: Sequence[Callable[..., object]]) -> Self:
+        given = {"sampler": sampler, "pruner": pruner}
+        changed = self.replace(**{name: type(of).__name__ + _OBJECT for name, of in given.items() if of is not None})
+        changed._objects = OptunaObjects(sampler, pruner, callbacks)
+        return changed
+
+    @property
+    def objects(self) -> OptunaObjects:
+        objects = self._objects or OptunaObjects()
+        for name in ("sampler", "pruner"):
+            if (recorded := getattr(self, name)).endswith(_OBJECT) and getattr(objects, name) is None:
+                raise InputError(f"This study's {name} is a {recorded}, which a file cannot hold. Pass it in Python.")
+        return objects
 
     def definition(self) -> dict[str, Any]:
         """What the trials depend on. Budgets are not part of it, so they can grow."""

@@ -145,7 +145,8 @@ class _DroppingAttention(TorchFunctionMode):
             if len(args) > _RATE_POSITION:
                 return func(*args[:_RATE_POSITION], rate, *args[_RATE_POSITION + 1 :], **kwargs)
             return func(*args, **{**kwargs, "dropout_p": rate})
-        result = func(*args, **kwargs)
+        # The compiler cannot follow that method from here.
+        result = (torch.unflatten if func is Tensor.unflatten else func)(*args, **kwargs)
         is_softmax = func is functional.softmax or func is torch.softmax or func is Tensor.softmax
         return self._dropout.masks.drop(result, rate) if is_softmax and result.ndim > 2 else result
 

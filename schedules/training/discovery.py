@@ -265,9 +265,12 @@ def sign_of_fine_tuning(model: nn.Module) -> str | None:
         )
         if is_loaded and any(weight.requires_grad for weight in module.parameters()):
             return "was loaded by from_pretrained"
+    return "is mostly frozen" if is_mostly_frozen(model) else None
+
+
+def is_mostly_frozen(model: nn.Module) -> bool:
     sizes = list(_sizes(model))
-    training = sum(size for size, trains in sizes if trains)
-    return "is mostly frozen" if 0 < 2 * training < sum(size for size, _ in sizes) else None
+    return 0 < 2 * sum(size for size, trains in sizes if trains) < sum(size for size, _ in sizes)
 
 
 def _has_loaded_weights(model: nn.Module) -> bool:

@@ -77,6 +77,7 @@ class DropoutScheduler:
 
         from dropout_decay.schedules.training.discovery import listed, sign_of_fine_tuning
         from dropout_decay.schedules.training.optimizer_link import OptimizerLink
+        from dropout_decay.schedules.training.setter import check_memory_budget
         from dropout_decay.schedules.training.sites import Controlled
 
         if not isinstance(model, nn.Module):
@@ -115,6 +116,7 @@ class DropoutScheduler:
                 f"{self.schedule.name} gives each site its own rate, but the site of {listed(unknown)} cannot be told "
                 f"from the name. Pass sites, such as {{{unknown[0]!r}: 'residual'}}, or exclude it."
             )
+        check_memory_budget()
         self._controlled.attach()
         if self._optimizer:
             self._optimizer.attach()

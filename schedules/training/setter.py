@@ -79,7 +79,7 @@ class RateSetter:
         ]
         self._originals = [(holder, copy.copy(holder.get())) for holders in by_site for holder in holders]
         self._modules = list(dict.fromkeys(of for holder, _ in self._originals for of in (holder.user, holder.module)))
-        self._has_many_rates, self._is_compiled_as_it_is = has_many_rates, False
+        self._has_many_rates, self._has_met_compiler, self._is_compiled_as_it_is = has_many_rates, False, False
         self._rates: Sequence[float] = ()
         # Each change since the last optimizer step: autograd's count of operations then, and the rates before it.
         self._changes: deque[tuple[int, Sequence[float]]] = deque(maxlen=_MOST_PENDING_CHANGES)
@@ -113,8 +113,13 @@ class RateSetter:
         if not self._changes or self._changes[-1][0] != now:
             self._changes.append((now, self._rates))
         if not self._watches:
-            watch = _Watch(self)
-            self._watches = [module.register_forward_pre_hook(watch, prepend=True) for module in self._modules]
+            # Compiled code overlooks a module's first hook, but would be compiled again for each further one.
+            watch, is_overlooked = _Watch(self), config.skip_nnmodule_hook_guards
+            self._watches = [
+                module.register_forward_pre_hook(watch, prepend=True)
+                for module in self._modules
+                if not self._has_met_compiler or (is_overlooked and not module._forward_pre_hooks)
+            ]
 
     def stop_watching(self) -> None:
         """For when no backward pass is pending."""
@@ -134,6 +139,7 @@ class RateSetter:
         """Whether its rates are new to the compiler."""
         # The hooks would be compiled in, and their removal would then cost another graph.
         self.stop_watching()
+        self._has_met_compiler = True
         for group in self._groups:
             if group.value is not None and (self._has_many_rates or group.saved_as is not None):
                 group.go_live()
@@ -170,14 +176,20 @@ def _allow_graphs(count: int) -> None:
         setattr(config, limit, max(getattr(config, limit) + count, min(getattr(config, limit), _GRAPHS_PER_RATE)))
 
 
-def _before_compiling(_: object) -> None:
-    if _setters and autograd_config.activation_memory_budget < 1:
+def check_memory_budget() -> None:
+    if autograd_config.activation_memory_budget < 1:
         raise InputError(
             "With activation_memory_budget below 1, a compiled backward pass draws other dropout masks than its "
             "forward pass, and the gradients are wrong. Set torch._functorch.config.activation_memory_budget = 1, "
             "and use torch.utils.checkpoint to save memory."
         )
-    if _setters and torch.cuda.is_initialized() and torch.__version__ >= "2.13":  # type: ignore[no-untyped-call]
+
+
+def _before_compiling(_: object) -> None:
+    if not _setters:
+        return
+    check_memory_budget()
+    if torch.cuda.is_initialized() and torch.__version__ >= "2.13":  # type: ignore[no-untyped-call]
         # The compiler's own CUDA generator can repeat a mask across groups of four channels (pytorch#198333).
         inductor_config.fallback_random = True
     if changed := [setter for setter in _setters if setter.prepare_to_compile()]:

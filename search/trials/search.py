@@ -6,12 +6,14 @@ One that was interrupted is asked for again, and is the same, since a sampler's 
 
 import math
 from collections.abc import Iterable, Sequence
+from copy import deepcopy
 from dataclasses import replace
-from itertools import chain, takewhile
+from itertools import chain, product, takewhile
 from statistics import fmean
 from typing import Any
 
 import optuna
+from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from dropout_decay.base.errors import InputError
@@ -27,6 +29,21 @@ from dropout_decay.search.trials.storage import Storage, StoredStudy
 
 _FIRST_CONFIRMING_SEED = 501
 AnyTrial = optuna.Trial | FrozenTrial
+
+
+class _StoppableStudy(optuna.Study):
+    """Optuna's own can be stopped only within `optimize`."""
+
+    is_stopped = False
+
+    def stop(self) -> None:
+        self.is_stopped = True
+
+
+def _new_study(name: str, sampler: Any, pruner: Any) -> _StoppableStudy:
+    storage = optuna.storages.InMemoryStorage()
+    storage.create_new_study([StudyDirection.MINIMIZE], name)
+    return _StoppableStudy(name, storage, sampler, pruner)
 
 
 class Search:
@@ -47,7 +64,9 @@ class Search:
         self.start = settings.start_schedule(self.stages)
         self.samplers = Samplers(settings, self.space, self.stages, self.start, cells[0].key)
         self.confirming_seeds = unused_seeds(settings.leader_seeds, _FIRST_CONFIRMING_SEED, settings.seeds)
-        self._planned = {} if settings.sampler == "grid" else {0: self.space.nearest(self.start, self.stages)}
+        self._own_sampler, pruner = settings.objects.for_a_search()
+        is_grid = settings.sampler == "grid" or isinstance(self._own_sampler, optuna.samplers.GridSampler)
+        self._planned = {} if is_grid else {0: self.space.nearest(self.start, self.stages)}
 
         definitions = {runner.register(cell): cell.definition() for cell in cells}
         self.name = search_name(list(definitions), is_control=is_control)
@@ -55,8 +74,8 @@ class Search:
         (self.row,) = runner.ledger.all(SearchRow, name=[self.name])
         self._stored = StoredStudy(storage, self.name, self.stages, definitions, settings.model_dump(mode="json"))
         # Off by default: the schedule with the best final loss is often the worst after the first stage.
-        pruner = optuna.pruners.MedianPruner() if settings.pruner == "median" else optuna.pruners.NopPruner()
-        self._study = optuna.create_study(direction="minimize", pruner=pruner)
+        named = optuna.pruners.MedianPruner() if settings.pruner == "median" else optuna.pruners.NopPruner()
+        self.study = _new_study(self.name, self._own_sampler, pruner or named)
         self._storage = storage
         self._restore()
 
@@ -66,7 +85,7 @@ class Search:
     def _restore(self) -> None:
         rows = sorted(self.runner.ledger.all(TrialRow, search=[self.name]), key=lambda row: row.number)
         distributions = self.samplers.distributions
-        self._study.add_trials(
+        self.study.add_trials(
             create_trial(
                 state=TrialState.COMPLETE if row.runs else TrialState.PRUNED,
                 value=row.losses[-1],
@@ -81,20 +100,36 @@ class Search:
         beyond = self._stored.trials_at_opening[len(self.trials) :]
         if any(trial.state.is_finished() for trial in beyond):
             self._planned |= {of.number: of.params for of in beyond if of.params.keys() == distributions.keys()}
-            self._study.add_trials(adopted := list(takewhile(lambda trial: trial.state.is_finished(), beyond)))
+            self.study.add_trials(adopted := list(takewhile(lambda trial: trial.state.is_finished(), beyond)))
             self.runner.ledger.add(*map(self._row_of, adopted), overwrite=True)
         if not self.row.is_control and len(self.trials) > (self.settings.most_trials or math.inf):
             raise InputError(
                 f"{self.name} already has {len(self.trials)} trials in this folder, and a smaller budget cannot take "
                 f"them back. Give --trials {len(self.trials)}, or another --output-dir, which reuses the finished runs."
             )
+        if self._own_sampler:
+            self._replay()
         self._stored.show(self.trials)
         n_found = min(len(self.trials), self.settings.most_trials or 0) * len(self.settings.seeds)
         self.runner.progress.found_done(n_found * sum(cell.run_work for cell in self.cells))
 
+    def _replay(self) -> None:
+        """Ask a user's sampler for the finished trials again. Otherwise a seeded one would begin with them anew."""
+        trials, size = self.trials, self.settings.batch
+        for first in range(0, len(trials), size):
+            earlier = _new_study(self.name, self._own_sampler, self.study.pruner)
+            earlier.add_trials(trials[:first])
+            for trial in trials[first : first + size]:
+                if values := trial.system_attrs.get("fixed_params"):
+                    earlier.enqueue_trial(values)
+                earlier.ask(self.samplers.distributions)
+        if isinstance(self._own_sampler, optuna.samplers.GridSampler) and self._own_sampler.is_exhausted(self.study):
+            self.study.stop()
+
     @property
     def trials(self) -> list[FrozenTrial]:
-        return self._study.get_trials(deepcopy=False)
+        """Less any that a callback has queued."""
+        return [trial for trial in self.study.get_trials(deepcopy=False) if trial.state != TrialState.WAITING]
 
     def ranked(self, n_trials: int | None = None) -> list[FrozenTrial]:
         """Those of the first `n_trials` that ran to the end, best first."""
@@ -120,6 +155,8 @@ class Search:
         limit = min(most_trials or math.inf, self.samplers.n_points)
         size, clock = self.settings.batch, self.runner.executor.clock
         while (done := len(self.trials)) < limit and self.row.seconds + self.row.last_batch_seconds < seconds:
+            if self.study.is_stopped:
+                return
             # Batches end at fixed trial numbers, so a resumed study asks what an unbroken one would.
             began, numbers = clock(), range(done, int(min(done - done % size + size, limit)))
             batch = list(map(self._ask, numbers))
@@ -130,11 +167,15 @@ class Search:
             self.row = replace(self.row, seconds=self.row.seconds + spent, last_batch_seconds=spent, winner=None)
             self.runner.ledger.add(self.row, *map(self._row_of, self.trials[done:]), overwrite=True)
             self._stored.show(self.trials)
+            for trial, callback in product(self.trials[done:], self.settings.objects.callbacks):
+                callback(self.study, deepcopy(trial))
 
     def name_winner(self) -> Program[FrozenTrial]:
         """The best of many trials owes its place partly to noise, so the leaders first run again on fresh seeds."""
         settings, ranked = self.settings, self.ranked()
         self.expect(-max(0, (settings.most_trials or 0) - len(self.trials)))
+        if not ranked:
+            raise InputError(f"The pruner stopped every trial of {self.name}. Choose one that lets some finish.")
         winner, confirmed = ranked[0], None
         if leaders := ranked[: settings.leaders]:
             trained = yield from self._train(leaders, self.confirming_seeds, "confirm")
@@ -151,9 +192,9 @@ class Search:
 
     def _ask(self, number: int) -> optuna.Trial:
         if values := self._planned.get(number) or self.samplers.fixed_values(number):
-            self._study.enqueue_trial(values)
-        self._study.sampler = self.samplers.for_trial(number)
-        trial = self._study.ask(self.samplers.distributions)
+            self.study.enqueue_trial(values)
+        self.study.sampler = self._own_sampler or self.samplers.for_trial(number)
+        trial = self.study.ask(self.samplers.distributions)
         for knob, value in self.schedule(trial, self.cells[0]).definition().items():
             trial.set_user_attr(knob, value)
         return trial
@@ -183,7 +224,7 @@ class Search:
                     continue
                 self._note_losses(trial, runs)
                 # A diverged run is infinite, not NaN: a failed trial would be proposed again.
-                self._study.tell(trial, *((loss,) if stop == n_stages else (None, TrialState.PRUNED)))
+                self.study.tell(trial, *((loss,) if stop == n_stages else (None, TrialState.PRUNED)))
             self.expect((len(batch) - len(going_on)) * (stop / n_stages - 1))
             if not (batch := going_on):
                 return

@@ -14,7 +14,7 @@ from dropout_decay.search.runs.rows import Comparison
 from dropout_decay.studies.claims.candidates import Candidate
 from dropout_decay.studies.commands.fit import FitReport, check_destination, fit_and_freeze
 from dropout_decay.studies.commands.holdout import HeldOutCell, hold_out, planned_runs
-from dropout_decay.studies.commands.search import SearchedStudy, open_search_job, search_in
+from dropout_decay.studies.commands.search import HasStudies, SearchedStudy, open_search_job, search_in
 from dropout_decay.studies.config.placement import Placement
 from dropout_decay.studies.config.study import Study
 from dropout_decay.studies.displayable import Displayable
@@ -22,7 +22,7 @@ from dropout_decay.studies.job.folder import prepare_cells
 
 
 @dataclass(frozen=True)
-class CalibrationReport(Displayable):
+class CalibrationReport(Displayable, HasStudies):
     formula: Path
     comparisons: list[Comparison]
     cells: list[HeldOutCell]

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import optuna
 from optuna.trial import FrozenTrial
 
 from dropout_decay.schedules.formula.frozen import Provenance
@@ -47,9 +48,24 @@ class SearchedStudy:
     schedule: dict[str, Any]
     """The winner's in the study's first cell, as a table of `[run.schedules]` takes it."""
 
+    @property
+    def study(self) -> optuna.Study:
+        """In memory. It is no field, since JSON cannot hold it."""
+        study: optuna.Study = vars(self)["study"]
+        return study
+
+
+class HasStudies:
+    studies: list[SearchedStudy]
+
+    @property
+    def study(self) -> optuna.Study:
+        """The first search's."""
+        return self.studies[0].study
+
 
 @dataclass(frozen=True)
-class SearchReport(Displayable):
+class SearchReport(Displayable, HasStudies):
     studies: list[SearchedStudy]
     comparisons: list[Comparison]
     """Of a joint search's winner with its static control's."""
@@ -95,7 +111,7 @@ def open_search_job(
 
 
 def _summary(search: Search, winner: FrozenTrial) -> SearchedStudy:
-    return SearchedStudy(
+    summary = SearchedStudy(
         name=search.name,
         trials=len(search.trials),
         first_loss=search.trials[0].values[0],
@@ -105,6 +121,8 @@ def _summary(search: Search, winner: FrozenTrial) -> SearchedStudy:
         params=winner.params,
         schedule=search.schedule(winner, search.cells[0]).definition(),
     )
+    vars(summary)["study"] = search.study
+    return summary
 
 
 def _learn_from_neighbours(searches: Sequence[Search]) -> None:

@@ -10,7 +10,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn import functional
 
-from dropout_decay import DropoutScheduler
+from dropout_decay import DropoutScheduler, InputError
 from dropout_decay.schedules.schedule import Schedule
 from dropout_decay.schedules.training.live_rate import _Traced
 from tests.schedules.training.support import Masks, assert_drops, assert_model_drops, build, loss_of
@@ -54,6 +54,31 @@ def test_a_ramp_compiles_once_and_the_measured_share_follows_it(name):
         assert_model_drops(name, watcher.masks.take(), scheduler.rate)
         scheduler.step()
     assert watcher.n_graphs == 1
+
+
+@pytest.mark.parametrize("schedule", [RAMP, Schedule("few", (0.4, 0.2))], ids=["ramp", "few"])
+@pytest.mark.parametrize("name", ["nameless", "softmax"])
+def test_added_sites_reach_a_model_that_has_already_run_compiled(name, schedule):
+    watcher = Watcher()
+    compiled = torch.compile(build(name), backend=watcher, fullgraph=True)
+    loss_of(compiled)
+    scheduler = DropoutScheduler(compiled, schedule, 1)
+    for _ in range(2):
+        loss_of(compiled)
+        assert len(masks := watcher.masks.take()) == 7
+        assert_drops(masks, scheduler.rate)
+        scheduler.step()
+    assert watcher.n_graphs == (2 if schedule.ramp else 3)
+
+
+def test_a_memory_budget_that_would_draw_other_masks_backwards_is_refused():
+    scheduler = DropoutScheduler(model := nn.Sequential(nn.Dropout(), nn.ReLU()), [0.4], 1)
+    with torch._functorch.config.patch(activation_memory_budget=0.5):
+        with pytest.raises(InputError, match="budget = 1"):
+            DropoutScheduler(model, [0.4], 1)
+        with pytest.raises(RuntimeError, match="budget = 1"):
+            torch.compile(model, backend="aot_eager")(torch.ones(4))
+    scheduler.remove()
 
 
 @pytest.mark.parametrize(("schedule", "n_graphs"), [(RAMP, 4), ([0.8, 0.7, 0.6, 0.5, 0.4, 0.3], 14)])
@@ -141,7 +166,7 @@ def test_after_compiling_a_model_still_runs_eagerly_copies_and_saves(tmp_path):
     assert results() == before
     assert type(copy.deepcopy(model).lstm.dropout) is float
     model.falcon.save_pretrained(tmp_path)
-    assert json.loads((tmp_path / "config.json").read_text())["hidden_dropout"] == scheduler.rate
+    assert json.loads((tmp_path / "config.json").read_text())["hidden_dropout"] == 0 != scheduler.rate
 
 
 def test_the_compilers_limit_is_untouched_until_something_is_compiled():

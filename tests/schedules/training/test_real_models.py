@@ -17,7 +17,7 @@ def test_the_measured_share_follows_the_schedule(name):
     with Masks() as masks:
         for rate in (0.5, 0.5, 0, 0.2, 0.2):
             loss_of(model)
-            support.assert_model_drops(name, masks.take(), rate)
+            support.assert_model_drops(name, masks.take(), rate, has_added=False)
             scheduler.step()
         loss_of(model.eval())
     assert not masks.take()
