@@ -62,7 +62,7 @@ def resolve_search(
             raise InputError(f"{name} is a name, or an instance of Optuna's {kind.__name__}, not {given[name]!r}.")
     if not (isinstance(callbacks, Iterable) and all(map(callable, callbacks := list(callbacks)))):
         raise InputError(f"callbacks is a list of functions of a study and a trial, not {callbacks!r}.")
-    if "sampler" in given and "seed" in flags:
+    if "sampler" in given and flags.get("seed") is not None:
         raise InputError("seed is for the samplers that are given by name. Give yours its own, as TPESampler(seed=1).")
     search = resolved.study.search
     if isinstance(given.get("pruner"), optuna.pruners.NopPruner):

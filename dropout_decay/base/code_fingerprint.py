@@ -24,6 +24,7 @@ _LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getuse
 _PLAIN = str | bytes | int | float | complex | range | PurePath | Enum | None
 # Python's and pydantic's own records in a class, which change with use.
 _BOOKKEEPING = ("__", "_abc_", "model_")
+_LONGEST_LIST_OF_CODE = 100
 # By id: a container that a function wrote to, its parts then, and a copy of it from before.
 _written: dict[int, tuple[object, list[object], object]] = {}
 
@@ -168,7 +169,9 @@ def names_reached(thing: object) -> tuple[set[str], set[str]]:
     """The names that the user's code mentions, and the installed packages that it uses."""
 
     def parts_of(value: Any) -> list[object]:
-        return [] if hasattr(type(value), "__array__") else _parts(value)
+        # Arrays and long lists are data, and would only take time.
+        is_long = isinstance(value, list) and len(value) > _LONGEST_LIST_OF_CODE
+        return [] if is_long or hasattr(type(value), "__array__") else _parts(value)
 
     names, modules = set(), set()
     for value, _ in _walk(thing, parts_of):

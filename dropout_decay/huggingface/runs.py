@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils.data import IterableDataset, Subset
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
 
-from dropout_decay.base.code_fingerprint import code_fingerprint
+from dropout_decay.base.code_fingerprint import code_fingerprint, leaving_fingerprint_alone
 from dropout_decay.base.errors import InputError
 from dropout_decay.base.files import content_hash
 from dropout_decay.huggingface.trainer import DropoutCallback, ExpandingPrefixTrainer
@@ -75,6 +75,7 @@ class TrainerRuns:
         collator: Any,
         prefix_sizes: Iterable[int] | None,
         stage_steps: Counts | None,
+        version: str | None,
     ) -> None:
         if isinstance(model_init, nn.Module) or not callable(model_init):
             raise InputError("model_init is a function that builds the model, since each run needs a fresh one.")
@@ -87,6 +88,8 @@ class TrainerRuns:
         if args.world_size > 1:
             raise InputError("Start tune in one process. To use several devices, pass workers.")
         self._model_init, self._collator, self._train, self._eval = model_init, collator, train_dataset, eval_dataset
+        self._containers: list[Any] = []
+        self._code = version or f"model_init's hash {code_fingerprint(model_init, self._containers)}"
         # Built anew for each run, so that a worker finds its own device.
         self._kind = type(args)
         self._arguments = {of.name: getattr(args, of.name) for of in dataclasses.fields(args) if of.init} | _QUIET
@@ -116,7 +119,7 @@ class TrainerRuns:
 
     @contextmanager
     def _trainer(self, seed: int) -> Iterator[Trainer]:
-        with TemporaryDirectory(prefix="dropout-decay-") as folder:
+        with TemporaryDirectory(prefix="dropout-decay-") as folder, leaving_fingerprint_alone(self._containers):
             args = self._kind(**self._arguments | {"output_dir": folder, "seed": seed, "data_seed": seed})
             set_seed(seed)
             given = {"model": self._new_model(), "train_dataset": self._train, "data_collator": self._collator}
@@ -143,7 +146,7 @@ class TrainerRuns:
             trainer.train()
             return {"val": validation.losses, "claim": loss_on(range(half, len(self._eval)))}
 
-    def survey(self, version: str | None) -> Survey:
+    def survey(self) -> Survey:
         """Builds the model, so that a mistake shows before anything trains or is written."""
         with self._trainer(0) as trainer:
             model, args, loader = trainer.model, trainer.args, trainer.get_train_dataloader()
@@ -156,8 +159,7 @@ class TrainerRuns:
                 raise InputError("tune needs batches with input_ids. Tokenize the datasets, or pass a data_collator.")
             if "eval_loss" not in trainer.evaluate(Subset(self._eval, range(1))):
                 raise InputError("The batches have no labels. Give each example labels, or pass a data_collator.")
-            data = _data_hash(loader, trainer.get_eval_dataloader(self._eval))
-            identity = [self._settings_hash(), _weights_hash(model), data]
+            weights, data = _weights_hash(model), _data_hash(loader, trainer.get_eval_dataloader(self._eval))
 
         n_stages, per_step = len(self._timeline.lengths), args.train_batch_size * args.gradient_accumulation_steps
         tokens_per_step = round(each.real * (per_step if self._prefixes else min(per_step, len(self._train))))
@@ -171,9 +173,7 @@ class TrainerRuns:
             "unique_tokens": unique if self._prefixes else unique * n_stages,
             "stage_tokens": [length * tokens_per_step for length in self._timeline.lengths],
             "tokens_per_step": tokens_per_step,
-            "version": "{}, arguments {}, model {}, data {}".format(
-                version or f"model_init's hash {code_fingerprint(self._model_init)}", *identity
-            ),
+            "version": f"{self._code}, arguments {self._settings_hash()}, model {weights}, data {data}",
         }
         # This also refuses a model whose sites cannot be found.
         own = [of.get() for of in Controlled(model, None, (), {}, True).holders]

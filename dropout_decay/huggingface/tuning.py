@@ -105,8 +105,8 @@ def tune(
     """
     if not isinstance(knobs, Mapping | None):
         raise InputError(f"knobs is a dict, such as {{'lr': (1e-5, 1e-3)}}, not {knobs!r}.")
-    runs = TrainerRuns(model_init, train_dataset, eval_dataset, args, data_collator, prefix_sizes, stage_steps)
-    survey = runs.survey(version)
+    runs = TrainerRuns(model_init, train_dataset, eval_dataset, args, data_collator, prefix_sizes, stage_steps, version)
+    survey = runs.survey()
     cell = OwnCell(runs, **survey.facts)
     space, start = _space(survey, cell)
     given = study if isinstance(study, Study) else Study(name="tune") if study is None else load_study(study)

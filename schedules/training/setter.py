@@ -8,7 +8,6 @@ scheduler lives. One with many switches to `LiveRate`s, which compile once. Neit
 import copy
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet, finalize, ref
 
@@ -33,50 +32,65 @@ _setters: "WeakSet[RateSetter]" = WeakSet()
 class _ConfigRate(float):
     """A config is copied or pickled in order to be saved, and then has its original rate."""
 
-    saved_as: float
+    saved_as: float | None
 
-    def __reduce__(self) -> tuple[type, tuple[float]]:
+    def __reduce__(self) -> tuple[type, tuple[float | None]]:
         return float, (self.saved_as,)
 
 
-@dataclass
 class _Group:
-    """Holders that share one value."""
+    """Holders outside configs, which share one value."""
 
-    site: int
-    holders: Sequence[Holder]
     saved_as: float | None = None
-    value: Any = None
+
+    def __init__(self, site: int, holders: Sequence[Holder]) -> None:
+        self.site, self._holders = site, holders
+        self.value: Any = None
+        # A ramp writes to every one at each step, so the way there is kept short.
+        self._slots = [(vars(holder.owner), holder.key) for holder in holders if not holder.is_in_config]
 
     def set(self, rate: float) -> None:
         if isinstance(self.value, LiveRate):
             self.value.set(rate)
-        elif self.saved_as is None:
-            self.value = rate
         else:
-            self.value = _ConfigRate(rate)
-            self.value.saved_as = self.saved_as
-        for holder in self.holders:
-            holder.set(self.value)
+            self.value = self._plain(rate)
+        self._write()
+
+    def _plain(self, rate: float) -> float:
+        return rate
+
+    def _write(self) -> None:
+        value = self.value
+        for attributes, key in self._slots:
+            attributes[key] = value
 
     def go_live(self) -> None:
-        if not isinstance(plain := self.value, LiveRate):
+        if isinstance(plain := self.value, float):
             self.value = LiveRate(float(plain), self.saved_as)
-            for holder in self.holders:
+            for holder in self._holders:
                 # Otherwise a newer scheduler has taken the model over.
                 if holder.get() is plain:
                     holder.set(self.value)
 
 
+class _InConfig(_Group):
+    def __init__(self, site: int, holder: Holder) -> None:
+        super().__init__(site, [holder])
+        self.saved_as = copy.copy(holder.get())
+
+    def _plain(self, rate: float) -> float:
+        value = _ConfigRate(rate)
+        value.saved_as = self.saved_as
+        return value
+
+    def _write(self) -> None:
+        self._holders[0].set(self.value)
+
+
 class RateSetter:
     def __init__(self, by_site: Sequence[Sequence[Holder]], *, has_many_rates: bool) -> None:
         self._groups = [_Group(site, [of for of in some if not of.is_in_config]) for site, some in enumerate(by_site)]
-        self._groups += [
-            _Group(site, [holder], copy.copy(holder.get()))
-            for site, holders in enumerate(by_site)
-            for holder in holders
-            if holder.is_in_config
-        ]
+        self._groups += [_InConfig(site, of) for site, some in enumerate(by_site) for of in some if of.is_in_config]
         self._originals = [(holder, copy.copy(holder.get())) for holders in by_site for holder in holders]
         self._modules = list(dict.fromkeys(of for holder, _ in self._originals for of in (holder.user, holder.module)))
         self._has_many_rates, self._has_met_compiler, self._is_compiled_as_it_is = has_many_rates, False, False
@@ -141,7 +155,8 @@ class RateSetter:
         self.stop_watching()
         self._has_met_compiler = True
         for group in self._groups:
-            if group.value is not None and (self._has_many_rates or group.saved_as is not None):
+            # The compiler takes only a true float for a constant.
+            if self._has_many_rates or isinstance(group, _InConfig):
                 group.go_live()
         is_new, self._is_compiled_as_it_is = not self._is_compiled_as_it_is, True
         return is_new

@@ -3,6 +3,7 @@
 python tests/benchmarks/scheduler.py
 """
 
+import gc
 import time
 
 from torch import nn
@@ -18,6 +19,7 @@ def main():
     for n_layers in (2, 1000):
         model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), n_layers)
         for ramp in (0, 1):
+            gc.collect()
             start = time.process_time()
             scheduler = DropoutScheduler(model, Schedule("test", (0.3, 0.2, 0.1), ramp), N_STEPS // 3)
             built = time.process_time()

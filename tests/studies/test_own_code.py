@@ -98,6 +98,29 @@ def test_an_edited_function_never_gets_the_old_results(tmp_path):
         dd.run_search(cells=[cell(train=lambda schedule, seed: [3, 2, 0])], trials=1, output_dir=tmp_path)
 
 
+def with_a_gru(schedule, seed):
+    dd.DropoutScheduler(torch.nn.GRU(2, 2, 2), schedule, 1)
+    return [3, 2, 1]
+
+
+def with_a_transformer(schedule, seed):
+    dd.DropoutScheduler(torch.nn.TransformerEncoderLayer(2, 1, 2), schedule, 1)
+    return [3, 2, 1]
+
+
+def with_a_library(schedule, seed):
+    import peft
+
+    return dd.DropoutScheduler(peft.AutoPeftModel.from_pretrained("mine"), schedule, 1)
+
+
+@pytest.mark.parametrize(("train", "is_new"), [(with_a_gru, False), (with_a_transformer, True), (with_a_library, True)])
+def test_only_a_function_that_may_get_added_sites_loses_the_first_releases_results(train, is_new):
+    facts = {"model": "net", "corpus": "mine", "params": 10, "unique_tokens": [1, 2, 3], "stage_tokens": 4}
+    key_in_the_release = "117e9329e37180fac6a2e04ad55ebc56693d961a3a5619087ed36b05d70c54cf"
+    assert (dd.OwnCell(train, version="1", **facts).key != key_in_the_release) == is_new
+
+
 LOGGED = []
 
 

@@ -60,6 +60,12 @@ def test_ddp_and_both_kinds_of_fsdp_change_neither_the_count_nor_the_names(ranks
     assert ranks[0]["counts"] == ranks[1]["counts"] == [expected] * 4
 
 
+def test_the_sites_are_found_under_both_kinds_of_fsdp(ranks):
+    first, second = ranks[0]["sharded"]
+    assert_model_drops("llama", first, 0.3)
+    assert_model_drops("llama", second, 0.3)
+
+
 def test_the_sampler_does_not_guess_who_shares_out_the_batches(ranks):
     assert "rank and num_replicas" in ranks[0]["refusal"]
 

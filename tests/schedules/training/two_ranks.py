@@ -9,10 +9,11 @@ from torch import distributed
 from torch._dynamo.testing import CompileCounter
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from dropout_decay import DropoutScheduler, ExpandingPrefixSampler, InputError
+from dropout_decay import DropoutScheduler, ExpandingPrefixSampler, InputError, Schedule
 from dropout_decay.huggingface import DropoutCallback
 from tests.schedules.training import test_huggingface, test_lightning
 from tests.schedules.training.support import TOKENS, Masks, build, loss_of
@@ -58,6 +59,25 @@ def counts():
     return [(scheduler.params, list(scheduler.controlled)) for scheduler in schedulers]
 
 
+def sharded_llamas():
+    """Each one's masks in a whole step."""
+    cpu, mesh, drawn = torch.device("cpu"), init_device_mesh("cpu", (2,)), []
+    in_parts = build("llama-sdpa")
+    for part in (*in_parts.model.layers, in_parts):
+        fully_shard(part, mesh=mesh)
+    policy = ModuleWrapPolicy([type(build("llama-sdpa").model.layers[0])])
+    for model in (in_parts, FullyShardedDataParallel(build("llama-sdpa"), device_id=cpu, auto_wrap_policy=policy)):
+        DropoutScheduler(model, Schedule("s", [0.3]), 1)
+        optimizer = torch.optim.AdamW(model.parameters())
+        with Masks() as masks:
+            loss = loss_of(model)
+        loss.backward()
+        optimizer.step()
+        assert len(optimizer.state) == len(optimizer.param_groups[0]["params"])
+        drawn.append(masks.take())
+    return drawn
+
+
 def under_lightning(folder):
     def fit(name, checkpoint=None):
         callbacks = [test_lightning.DropoutCallback(test_lightning.RAMP, 2)]
@@ -93,6 +113,6 @@ if __name__ == "__main__":
     distributed.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=2)
     seen = {"plain": plain_loop(rank), "counts": counts(), "refusal": refusal()}
     seen |= {"lightning": under_lightning(folder), "huggingface": under_hugging_face(folder)}
-    seen["graphs"] = compiled_graphs()
+    seen |= {"sharded": sharded_llamas(), "graphs": compiled_graphs()}
     torch.save(seen, folder / f"{rank}.pt")
     distributed.destroy_process_group()
