@@ -32,7 +32,9 @@ _OrObject = WrapValidator(lambda given, check: given if str(given).endswith(_OBJ
 class OptunaObjects:
     """A user's sampler, pruner and callbacks."""
 
-    def __init__(self, sampler: Any = None, pruner: Any = None, callbacks: Sequence[Callable[..., object]] = ()) -> None:
+    def __init__(
+        self, sampler: Any = None, pruner: Any = None, callbacks: Sequence[Callable[..., object]] = ()
+    ) -> None:
         self.sampler, self.pruner, self.callbacks = sampler, pruner, callbacks
         self._unused: tuple[Any, Any] | None = None
 
@@ -66,6 +68,7 @@ class SearchSettings(FamilyChoice):
     leaders: Count = 3
     leader_seeds: Positive = 2
     _objects: OptunaObjects | None = PrivateAttr(default=None)
+    _given_start: Schedule | None = PrivateAttr(default=None)
 
     @model_validator(mode="after")
     def _start_loads(self) -> Self:
@@ -80,6 +83,11 @@ class SearchSettings(FamilyChoice):
         given = {"sampler": sampler, "pruner": pruner}
         changed = self.replace(**{name: type(of).__name__ + _OBJECT for name, of in given.items() if of is not None})
         changed._objects = OptunaObjects(sampler, pruner, callbacks)
+        return changed
+
+    def starting_at(self, schedule: Schedule) -> Self:
+        changed = self.model_copy()
+        changed._given_start = schedule
         return changed
 
     @property
@@ -125,6 +133,8 @@ class SearchSettings(FamilyChoice):
         return load_formula("tuned").formula if self.space.is_joint and "tuned" in SHIPPED else None
 
     def start_schedule(self, stages: Sequence[Stage]) -> Schedule:
+        if self._given_start:
+            return self._given_start
         rates, has_own_rates = self.start_rates(stages), bool(self.start) or self.family == "fitted"
         if not (has_own_rates or grows(stages)):
             rates = [fmean(rates)] * len(rates)
@@ -138,6 +148,8 @@ class SearchSettings(FamilyChoice):
 
     def start_facts(self, stages: Sequence[Stage]) -> dict[str, Any]:
         """What a folder's search must keep to."""
+        if self._given_start:
+            return {"starting schedule": self._given_start.definition()}
         knobs = self._start_formula.knob_values(stages) if self._start_formula else {}
         return {"starting rates": self.start_rates(stages)} | {f"starting {name}": of for name, of in knobs.items()}
 

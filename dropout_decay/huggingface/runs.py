@@ -82,7 +82,9 @@ class TrainerRuns:
         _check_dataset("train_dataset", train_dataset, 1)
         _check_dataset("eval_dataset", eval_dataset, 2)
         if eval_dataset is train_dataset:
-            raise InputError("eval_dataset is train_dataset, so the search would reward memorising. Hold some text out.")
+            raise InputError(
+                "eval_dataset is train_dataset, so the search would reward memorising. Hold some text out."
+            )
         if not isinstance(args := args or TrainingArguments("unused", report_to="none"), TrainingArguments):
             raise InputError(f"args must be TrainingArguments, not {type(args).__name__}.")
         if args.world_size > 1:
@@ -157,7 +159,8 @@ class TrainerRuns:
             each = examples and examples.tokens_each(max(counts))
             if not (examples and each):
                 raise InputError("tune needs batches with input_ids. Tokenize the datasets, or pass a data_collator.")
-            if "eval_loss" not in trainer.evaluate(Subset(self._eval, range(1))):
+            first = loader.collate_fn([loader.dataset[0]])
+            if "labels" not in first or "eval_loss" not in trainer.evaluate(Subset(self._eval, range(1))):
                 raise InputError("The batches have no labels. Give each example labels, or pass a data_collator.")
             weights, data = _weights_hash(model), _data_hash(loader, trainer.get_eval_dataloader(self._eval))
 

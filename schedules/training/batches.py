@@ -76,7 +76,7 @@ class Examples:
         with _leaving_randomness_alone():
             try:
                 return self._collate([self._dataset[int(self._indices[place])] for place in places])
-            except (LookupError, TypeError):  # its sampler gives keys of another kind
+            except (LookupError, TypeError, ValueError):  # such as a sampler that gives keys of another kind
                 return None
 
     def tokens_each(self, n_examples: int) -> Tokens | None:

@@ -122,6 +122,8 @@ class SchedulingCallback:
             raise
         if self._reported:
             self.scheduler.report(self._reported)
+        if note := self.scheduler.learning_rate_note:
+            _logger.warning(note)
         sizes = {name: options[name] for name in ("unique_tokens", "tokens_per_step") if name in options}
         _logger.info("Following %r, with stage_steps %s and %s.", self.scheduler.schedule, stage_steps, sizes)
 
@@ -151,7 +153,9 @@ class SchedulingCallback:
         needs_sizes = not isinstance(self._source, Schedule | list)
         self._unchecked_batches_per_step = facts.batches_per_step if "tokens_per_step" in options else None
         examples = Examples.of(facts.loader, facts.batch_size)
-        if not (examples and facts.batch_size and (needs_sizes or options.keys() & {"tokens_per_step", "unique_tokens"})):
+        if not (
+            examples and facts.batch_size and (needs_sizes or options.keys() & {"tokens_per_step", "unique_tokens"})
+        ):
             return
         counts = facts.prefixes.sizes if facts.prefixes else [len(examples)]
         if not (each := examples.tokens_each(max(counts))):

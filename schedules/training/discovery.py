@@ -106,7 +106,9 @@ def named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
     return [(path, module) for path, module, _ in _walk(model, "", model, set())]
 
 
-def _walk(module: nn.Module, path: str, parent: nn.Module, seen: set[int]) -> Iterator[tuple[str, nn.Module, nn.Module]]:
+def _walk(
+    module: nn.Module, path: str, parent: nn.Module, seen: set[int]
+) -> Iterator[tuple[str, nn.Module, nn.Module]]:
     if id(module) in seen:
         return
     seen.add(id(module))

@@ -1,5 +1,6 @@
 """The scheduler's hold on optimizers: watching their steps, and setting a schedule's other knobs."""
 
+import re
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -32,19 +33,20 @@ class OptimizerLink:
     def own_peak_lr(self) -> float:
         return max(float(group.get("initial_lr", group.get("lr", 0))) for group in self.optimizer.param_groups)
 
-    @property
-    def is_adamw(self) -> bool:
-        is_named = "adamw" in type(self.optimizer).__name__.lower()
-        return is_named or all(group.get("decoupled_weight_decay") for group in self.optimizer.param_groups)
-
-    def check(self, schedule: Schedule) -> None:
+    def check(self, schedule: Schedule, *, needs_adamw: bool) -> None:
         self._knobs = list(dict.fromkeys(KNOBS[knob].modifies or knob for knob in optimizer_knobs(schedule)))
+        kind, groups = type(self.optimizer).__name__, self.optimizer.param_groups
         for name in self._knobs:
-            if not all(name in group for group in self.optimizer.param_groups):
+            if not all(name in group for group in groups):
                 raise InputError(
-                    f"{type(self.optimizer).__name__} has no {name.replace('_', ' ')} to schedule. Use one that has, "
-                    "such as AdamW."
+                    f"{kind} has no {name.replace('_', ' ')} to schedule. Use one that has, such as AdamW."
                 )
+        is_adamw = re.search("adamw|fusedadam", kind.lower()) or all(of.get("decoupled_weight_decay") for of in groups)
+        if needs_adamw and self._knobs and not is_adamw:
+            raise InputError(
+                f"This recipe's learning rate and weight decay are for AdamW, and would mean something else to {kind}. "
+                "Use AdamW, or search a schedule for your optimizer with tune or an OwnCell."
+            )
 
     def attach(self) -> None:
         self._hook = self.optimizer.register_step_post_hook(self._count_step)

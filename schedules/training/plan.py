@@ -8,7 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from dropout_decay.base.errors import InputError
 from dropout_decay.schedules.families.family import Family
-from dropout_decay.schedules.formula.frozen import FrozenFormula, load_formula
+from dropout_decay.schedules.formula.frozen import FrozenFormula, input_ranges, load_formula
 from dropout_decay.schedules.formula.terms import Formula
 from dropout_decay.schedules.knobs import KNOBS, Step
 from dropout_decay.schedules.schedule import Schedule, Stage
@@ -24,6 +24,8 @@ class Tuned(Protocol):
 
 
 ScheduleSource = Iterable[float] | Schedule | Tuned | Family | Formula | FrozenFormula | str | Path
+# The factors beyond a recipe's fitted ranges at which its learning rate is no longer trusted.
+_FAR_OUTSIDE = {"params": 10, "tokens_per_step": 10, "total_tokens": 100}
 _CURES = {
     "unique_tokens": "unique_tokens: the size of each stage's prefix, or for a formula the size of a stream so far",
     "sampled_tokens": "tokens_per_step: the tokens in one optimizer step, over all ranks and accumulated batches",
@@ -59,7 +61,9 @@ class Plan:
         tokens_per_step: int | None,
         difficulty: float | None,
         values: Mapping[str, float] | None,
+        own_lr: float | None,
     ) -> None:
+        self._own_lr = own_lr
         self._count_params = count_params
         self._sizes = None if unique_tokens is None else one_or_each("unique_tokens", unique_tokens)
         self._tokens_per_step = None if tokens_per_step is None else whole("tokens_per_step", tokens_per_step)
@@ -69,6 +73,7 @@ class Plan:
         if values is not None and not isinstance(source, Family):
             raise InputError("Only a family takes values. Pass a Family as the schedule, or leave values out.")
         self.notes: list[str] = []
+        self.lr_note: str | None = None
         self._frozen = source if isinstance(source, FrozenFormula) else None
         # The steps over which the last rates that were asked for hold.
         self._steady = range(0)
@@ -80,6 +85,12 @@ class Plan:
         if self._frozen:
             self.timeline = Timeline(stage_steps, n_sizes)
             self._first_stage = 0
+            if self.stream_size and _needs_whole_run(self._frozen.formula):
+                raise InputError(
+                    "One number as unique_tokens is a stream's size so far, and this formula needs the whole run in "
+                    "advance. Give a list with each stage's size, which for a fixed corpus is the same in all, such as "
+                    f'[{self.stream_size}]. On a stream whose growth is not known, use "default".'
+                )
             self._apply_formula(self._stages(1 if self.stream_size else self.timeline.n_stages or 1))
         elif isinstance(source, Family):
             self.timeline = Timeline(stage_steps, n_sizes)
@@ -132,17 +143,57 @@ class Plan:
             "sampled_tokens": self._tokens_per_step and self._tokens_per_step * self.timeline.end(index),
             "n_stages": self.timeline.n_stages,
         }
-        return _PartlyKnownStage(number=index + 1, difficulty=self._difficulty, **facts)
+        return _PartlyKnownStage(
+            number=index + 1, difficulty=self._difficulty, tokens_per_step=self._tokens_per_step, **facts
+        )
 
     def _apply_formula(self, stages: Sequence[Stage]) -> None:
         assert self._frozen
         self._steady = range(0)
-        self.schedule, self._first_stage = self._frozen.formula.schedule(stages, "formula"), stages[0].number - 1
+        self.schedule, self.lr_note = recipe_for(self._frozen, stages, self._own_lr)
+        self._first_stage = stages[0].number - 1
+        if not self.stream_size:
+            self._frozen.check_fits(stages)
         # Once is enough: a stream that has left the range would say so at every report.
         if not self.notes:
-            self.notes = self._frozen.extrapolation_notes(stages, "DropoutScheduler")
+            notes_for = self._frozen.extrapolation_notes if self.stream_size else self._frozen.notes_for
+            self.notes = notes_for(stages, "DropoutScheduler") + [self.lr_note or ""] * bool(self.lr_note)
             for note in self.notes:
                 warnings.warn(note, ExtrapolationWarning, stacklevel=4)
+
+
+def _needs_whole_run(formula: Formula) -> bool:
+    """The terms that read other stages have a hyphen in their names."""
+    return bool(formula.knobs) or any("-" in name for name in formula.terms)
+
+
+def recipe_for(frozen: FrozenFormula, stages: Sequence[Stage], own_lr: float | None) -> tuple[Schedule, str | None]:
+    """The formula's schedule, and a note if it keeps the user's peak learning rate in place of a guess."""
+    schedule = frozen.formula.schedule(stages, "formula")
+    if not (own_lr and schedule.lr):
+        return schedule, None
+    terms = ("log-batch", "log-tokens")
+    fitted = input_ranges([of for cell in frozen.cells for of in cell.stages], terms) if frozen.cells else {}
+    fitted, here = frozen.input_ranges | fitted, input_ranges(stages, terms)
+    far = [
+        f"{name} is {here[name][1]:,.0f}, and was {low:,.0f} to {high:,.0f}"
+        for name, factor in _FAR_OUTSIDE.items()
+        if name in fitted and name in here
+        for low, high in [fitted[name]]
+        if not low / factor <= here[name][1] <= high * factor
+    ]
+    if not far:
+        return schedule, None
+    changes: dict[str, Any] = {"lr": own_lr}
+    if schedule.weight_decay:
+        # AdamW shrinks the weights by the product of the two, which is kept as far as any fitted decay went.
+        highest = frozen.formula.knobs["weight_decay"].ceiling or max(schedule.weight_decay)
+        changes["weight_decay"] = [min(decay * schedule.lr / own_lr, highest) for decay in schedule.weight_decay]
+    note = (
+        f"This run is far outside what the recipe was fitted on ({'; '.join(far)}), so your own peak learning rate of "
+        f"{own_lr:g} stands in place of its guess of {schedule.lr:g}. The rest of the recipe follows from it."
+    )
+    return Schedule(schedule.name, **schedule.definition() | changes), note
 
 
 def opened(source: ScheduleSource) -> Schedule | Family | FrozenFormula | list[float]:
@@ -161,6 +212,8 @@ def optimizer_knobs(schedule: Schedule) -> list[str]:
 
 
 def sets_optimizer(source: object) -> bool:
+    if isinstance(source, FrozenFormula):
+        return bool(source.formula.knobs.keys() & KNOBS.keys())
     return isinstance(source, Schedule) and bool(optimizer_knobs(source))
 
 

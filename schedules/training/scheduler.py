@@ -99,9 +99,10 @@ class DropoutScheduler:
             tokens_per_step=tokens_per_step,
             difficulty=difficulty,
             values=values,
+            own_lr=self._optimizer.own_peak_lr if self._optimizer else None,
         )
         if self._optimizer:
-            self._optimizer.check(self.schedule)
+            self._optimizer.check(self.schedule, needs_adamw=isinstance(source, FrozenFormula))
         elif knobs := optimizer_knobs(self.schedule):
             raise InputError(
                 f"{self.schedule.name} also sets {', '.join(knobs)}. Pass optimizer, so that they are applied. If your "
@@ -201,6 +202,11 @@ class DropoutScheduler:
     def learning_rate(self) -> float | None:
         """For the coming step, in the optimizer's fastest group. None unless the schedule sets it."""
         return self._optimizer.scheduled_lr if self._optimizer else None
+
+    @property
+    def learning_rate_note(self) -> str | None:
+        """Why the optimizer's own peak learning rate stands in place of a recipe's, if it does."""
+        return self._plan.lr_note
 
     @property
     def steps_taken(self) -> int:

@@ -147,11 +147,11 @@ class _Reader:
         # Blocks that are written out in the model's own `forward` leave only the token embedding to drop.
         maker = self._maker(chain if taker else [of for of in earlier if _is_as_large(of, skip)], residual, 1)
         if not (module := maker or taker):
-            return self._fault(residual, "gets its embedding from no module")
+            self._fault(residual, "gets its embedding from no module")
+            return
         self._found.places[place := Place(module, "embedding", is_input=not maker)] = None
         if not self._trace.starts_from_tokens:
             self._found.embeddings_unseen.append(place)
-        return None
 
     def _read_branch(self, residual: _Residual, end: Node) -> None:
         chain, most_calls = _unscaled(end), self._trace.n_calls[residual.total.running[-1]]

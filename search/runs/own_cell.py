@@ -35,7 +35,18 @@ from dropout_decay.search.runs.stage_cache import StageCache
 
 Train = Callable[[Schedule, int], Any] | Callable[[Schedule, int, int, Path | None, Path], Any]
 # These hold no transformer, unless the user's code names attention.
-_GENERAL_PACKAGES = {"dropout_decay", "lightning", "numpy", "pandas", "pydantic", "scipy", "tokenizers", "torch", "tqdm"}
+_GENERAL_PACKAGES = {
+    "dropout_decay",
+    "lightning",
+    "numpy",
+    "pandas",
+    "pydantic",
+    "scipy",
+    "tokenizers",
+    "torch",
+    "tqdm",
+}
+_OWN_SITES = "the model's own"
 _FIRST_FACTS = ("model", "corpus", "params", "unique_tokens", "stage_tokens", "difficulty", "version")
 
 
@@ -47,7 +58,8 @@ class _Facts(Record):
     stage_tokens: tuple[Positive, ...]
     difficulty: float | None
     version: str
-    dropout_sites: str = "the model's own"
+    tokens_per_step: Positive | None = None
+    dropout_sites: str = _OWN_SITES
 
     @model_validator(mode="after")
     def _stages_agree(self) -> Self:
@@ -83,6 +95,7 @@ class OwnCell(Cell):
         stage_tokens: int | Sequence[int],
         text: str | Iterable[str] | None = None,
         difficulty: float | None = None,
+        tokens_per_step: int | None = None,
         version: str | None = None,
     ) -> None:
         self.trains_by_stage = not _takes(train, 2)
@@ -107,8 +120,9 @@ class OwnCell(Cell):
             unique_tokens=prefixes,
             stage_tokens=tuple(stage_tokens) if isinstance(stage_tokens, Iterable) else (stage_tokens,) * len(prefixes),
             difficulty=difficulty,
+            tokens_per_step=tokens_per_step,
             version=f"train's hash {code_fingerprint(train, self.containers)}" if version is None else version,
-            **{"dropout_sites": "all"} if _may_get_added_sites(train) else {},
+            dropout_sites="all" if _may_get_added_sites(train) else _OWN_SITES,
         )
 
     @cached_property
@@ -120,7 +134,9 @@ class OwnCell(Cell):
         facts = self._facts
         sizes = zip(facts.unique_tokens, accumulate(facts.stage_tokens), strict=True)
         return tuple(
-            Stage(facts.params, unique, sampled, number, len(facts.unique_tokens), facts.difficulty)
+            Stage(
+                facts.params, unique, sampled, number, len(facts.unique_tokens), facts.difficulty, facts.tokens_per_step
+            )
             for number, (unique, sampled) in enumerate(sizes, 1)
         )
 

@@ -27,7 +27,9 @@ def lora():
 def main(path, output_dir, kind):
     texts = pd.read_parquet(path).text[: N_TRAINING + N_VALIDATION].tolist()
     # One example from each document, so that validation shares none with training.
-    blocks = [ids[BLOCK : 2 * BLOCK] for ids in AutoTokenizer.from_pretrained(NAME)([of[:1000] for of in texts]).input_ids]
+    blocks = [
+        ids[BLOCK : 2 * BLOCK] for ids in AutoTokenizer.from_pretrained(NAME)([of[:1000] for of in texts]).input_ids
+    ]
     examples = [{"input_ids": block, "labels": block} for block in blocks if len(block) == BLOCK]
     args = TrainingArguments(output_dir, per_device_train_batch_size=4, num_train_epochs=2, report_to="none")
     study = Study(search={"trials": 8, "leaders": 0}, holdout={"seeds": [1001, 1002, 1003]})

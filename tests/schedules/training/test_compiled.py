@@ -65,8 +65,8 @@ def test_added_sites_reach_a_model_that_has_already_run_compiled(name, schedule)
     scheduler = DropoutScheduler(compiled, schedule, 1)
     for _ in range(2):
         loss_of(compiled)
-        assert len(masks := watcher.masks.take()) == 7
-        assert_drops(masks, scheduler.rate)
+        assert len(watcher.masks.drawn) == 7
+        assert_drops(watcher.masks.take(), scheduler.rate)
         scheduler.step()
     assert watcher.n_graphs == (2 if schedule.ramp else 3)
 

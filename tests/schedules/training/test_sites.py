@@ -132,7 +132,10 @@ def test_a_config_is_saved_with_its_own_rates(tmp_path):
     for rate in (0.2, 0.4):
         DropoutScheduler(model, [rate], 1)
     model.save_pretrained(tmp_path)
-    assert (model.config.hidden_dropout, json.loads((tmp_path / "config.json").read_text())["hidden_dropout"]) == (0.4, 0)
+    assert (model.config.hidden_dropout, json.loads((tmp_path / "config.json").read_text())["hidden_dropout"]) == (
+        0.4,
+        0,
+    )
 
 
 def test_finding_the_sites_leaves_no_mark():
@@ -207,7 +210,9 @@ class Literal(Block):
         return x + functional.dropout(self.one(x), 0.1, self.training)
 
 
-@pytest.mark.parametrize(("kind", "reason"), [(Fussy, "did not run on a made-up input"), (Literal, "fixed rate of 0.1")])
+@pytest.mark.parametrize(
+    ("kind", "reason"), [(Fussy, "did not run on a made-up input"), (Literal, "fixed rate of 0.1")]
+)
 def test_sites_that_cannot_be_found_are_refused_until_they_are_named(kind, reason):
     model = build("nameless")
     model.h = nn.ModuleList(kind("nameless") for _ in range(2))

@@ -1,0 +1,100 @@
+import cloudpickle
+import pytest
+from datasets import Dataset
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, Trainer, TrainingArguments, set_seed
+
+import dropout_decay as dd
+from dropout_decay.huggingface import DropoutCallback, tune
+from dropout_decay.huggingface.runs import TrainerRuns
+from tests.schedules.training.support import TOKENS, build
+
+STUDY = dd.Study(search={"trials": 4, "leaders": 0}, holdout={"seeds": [1001, 1002]})
+# Most of the vocabulary never occurs, which a few steps are enough to learn.
+EXAMPLES = [{"input_ids": tokens, "labels": tokens} for tokens in (TOKENS[:24] % 5).tolist()]
+TRAINING, VALIDATION = EXAMPLES[:16], EXAMPLES[16:]
+
+
+def arguments(folder, **changes):
+    given = {"max_steps": 4, "learning_rate": 1e-3, "report_to": "none", "use_cpu": True, "save_strategy": "no"}
+    return TrainingArguments(folder, **given | changes)
+
+
+def small():
+    return build("llama-sdpa")
+
+
+def test_adapters_on_a_checkpoint_go_from_a_search_to_a_report_and_a_callback(tmp_path):
+    build("gpt2-sdpa").save_pretrained(saved := tmp_path / "tiny-gpt2")
+    training, n_built = Dataset.from_list([of | {"text": "unused"} for of in TRAINING]), []
+
+    def model_init():
+        n_built.append(1)
+        config = LoraConfig(task_type="CAUSAL_LM", target_modules=["c_attn"], fan_in_fan_out=True)
+        return get_peft_model(AutoModelForCausalLM.from_pretrained(saved), config)
+
+    def call(folder):
+        return tune(model_init, training, VALIDATION, arguments(folder), study=STUDY, output_dir=tmp_path / "out")
+
+    result = call(tmp_path / "one")
+    (comparison,) = result.comparisons
+    assert (comparison.control, result.stages_trained, result.study.trials[0].params["lr"]) == ("present", 8, 1e-3)
+    assert comparison.gain > 0
+    assert "tiny-gpt2+adapters" in result.report.read_text(encoding="utf-8")
+    assert dd.load_results(result.output_dir).comparisons.gain.tolist() == [comparison.gain]
+    again = call(tmp_path / "another")
+    assert (again.schedule, again.stages_trained) == (result.schedule, 0)
+
+    # Both sides of the comparison are what the user gets from a Trainer of their own.
+    for callbacks, expected in (([], comparison.control_loss), ([DropoutCallback(result)], comparison.loss)):
+        losses = []
+        for seed in (1001, 1002):
+            args = arguments(tmp_path, seed=seed, data_seed=seed)
+            set_seed(seed)
+            trainer = Trainer(model_init(), args, train_dataset=training, callbacks=callbacks)
+            trainer.train()
+            losses.append(trainer.evaluate(VALIDATION[4:])["eval_loss"])
+        assert sum(losses) / 2 == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore::dropout_decay.ExtrapolationWarning")
+def test_a_model_from_scratch_is_searched_on_a_growing_corpus(tmp_path):
+    given = {"prefix_sizes": [4, 16], "knobs": {"warmup": 0.25}, "study": STUDY, "output_dir": tmp_path, "trials": 2}
+    result = tune(small, TRAINING, VALIDATION, arguments(tmp_path), **given)
+    assert (len(result.schedule.dropout), result.schedule.warmup) == (2, 0.25)
+    table = dd.load_results(tmp_path).runs
+    assert table[["unique_tokens", "sampled_tokens"]].drop_duplicates().to_numpy().tolist() == [[96, 384], [384, 768]]
+    for training, args in [(TRAINING[::-1], arguments(tmp_path)), (TRAINING, arguments(tmp_path, max_grad_norm=9))]:
+        with pytest.raises(dd.InputError, match="holds another search"):
+            tune(small, training, VALIDATION, args, **given)
+
+
+def test_the_runs_can_be_sent_to_a_worker(tmp_path):
+    runs = TrainerRuns(lambda trial: small(), TRAINING, VALIDATION, arguments(tmp_path), None, None, [1, 2], None)
+    schedule = dd.Schedule("s", [0.3, 0.1], lr=0.01)
+    assert cloudpickle.loads(cloudpickle.dumps(runs))(schedule, 1) == runs(schedule, 1) != runs(schedule, 2)
+
+
+MODEL = small()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_init": MODEL}, "a function that builds the model"),
+        ({"model_init": lambda: MODEL}, "the same model twice"),
+        ({"eval_dataset": TRAINING}, "would reward memorising"),
+        ({"eval_dataset": VALIDATION[:1]}, "at least 2 examples"),
+        ({"train_dataset": iter(TRAINING)}, "with a length and an index"),
+        ({"train_dataset": [{"text": "words"}]}, "batches with input_ids"),
+        ({"train_dataset": [{"input_ids": [1, 2, 3]}]}, "have no labels"),
+        ({"prefix_sizes": [4, 17]}, "count examples, not tokens"),
+        ({"knobs": {"lrr": 0.1}}, "Did you mean 'lr'"),
+        ({"trails": 3}, "Did you mean 'trials'"),
+    ],
+)
+def test_mistakes_are_refused_before_anything_is_written(tmp_path, changes, message):
+    given = {"model_init": small, "train_dataset": TRAINING, "eval_dataset": VALIDATION, "args": arguments(tmp_path)}
+    with pytest.raises(dd.InputError, match=message):
+        tune(**given | changes, output_dir=tmp_path / "out")
+    assert not (tmp_path / "out").exists()
