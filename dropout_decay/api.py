@@ -70,7 +70,7 @@ def resolve_search(
         del given["pruner"]
     elif isinstance(settings.get("pruner"), str):
         search = search.replace(pruner=settings["pruner"])
-    search = search.using(given.get("sampler"), given.get("pruner"), callbacks)
+    search = search.using(given.get("sampler"), given.get("pruner"), list(callbacks))
     _ = search.objects
     if search.pruner != "none" and own_cells[0] and not all(cell.trains_by_stage for cell in own_cells[0]):
         raise InputError(

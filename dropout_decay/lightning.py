@@ -47,7 +47,7 @@ class DropoutCallback(SchedulingCallback, Callback):
             prefixes=loader.prefixes if isinstance(loader, ExpandingPrefixLoader) else None,
         )
         resumed, self._resumed = self._resumed, None
-        self._start(facts, resumed)
+        self._start(facts, resumed if trainer.global_step else None)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._random_states and len(self._random_states) == trainer.world_size:

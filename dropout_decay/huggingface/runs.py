@@ -5,6 +5,7 @@ import gc
 import hashlib
 import inspect
 import math
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import contextmanager
 from itertools import accumulate
@@ -35,6 +36,7 @@ _QUIET = {
     **dict.fromkeys(("disable_tqdm", "prediction_loss_only"), True),
     "report_to": "none",
 }
+_LARGE_MODEL = 10_000_000
 _NO_PART_OF_A_RESULT = ("output_dir", "logging_", "run_name", "save_", "eval_steps", "hub_", "seed", "data_seed")
 
 
@@ -66,6 +68,8 @@ def _check_dataset(name: str, dataset: Any, least: int) -> None:
 
 
 class TrainerRuns:
+    _is_large = False
+
     def __init__(
         self,
         model_init: Callable[[], nn.Module],
@@ -93,8 +97,10 @@ class TrainerRuns:
         self._containers: list[Any] = []
         self._code = version or f"model_init's hash {code_fingerprint(model_init, self._containers)}"
         # Built anew for each run, so that a worker finds its own device.
-        self._kind = type(args)
-        self._arguments = {of.name: getattr(args, of.name) for of in dataclasses.fields(args) if of.init} | _QUIET
+        self._kind: Callable[..., TrainingArguments] = type(args)
+        self._arguments: dict[str, Any] = {
+            of.name: getattr(args, of.name) for of in dataclasses.fields(args) if of.init
+        } | _QUIET
         self._arguments |= {"eval_steps": None, "metric_for_best_model": None, "greater_is_better": None}
         sizes = None if prefix_sizes is None else one_or_each("prefix_sizes", prefix_sizes)
         self._prefixes = (sizes,) if isinstance(sizes, int) else sizes
@@ -112,11 +118,14 @@ class TrainerRuns:
         self._arguments["max_steps"] = self._timeline.n_steps
 
     def _new_model(self) -> nn.Module:
+        if self._is_large:  # the last one lies in cycles of references, and two may not fit
+            gc.collect()
         # The Trainer's `model_init` may take a trial.
         parameters = inspect.signature(self._model_init).parameters.values()
         n_required = sum(of.default is of.empty and of.kind <= of.POSITIONAL_OR_KEYWORD for of in parameters)
         if not isinstance(model := self._model_init(*[None] * min(n_required, 1)), nn.Module):
             raise InputError(f"model_init must return a model, not {type(model).__name__}.")
+        self._is_large = sum(weight.numel() for weight in model.parameters()) > _LARGE_MODEL
         return model
 
     @contextmanager
@@ -127,15 +136,13 @@ class TrainerRuns:
             given = {"model": self._new_model(), "train_dataset": self._train, "data_collator": self._collator}
             if self._prefixes:
                 stages = {"prefix_sizes": self._prefixes, "stage_steps": self._timeline.lengths}
-                trainer: Trainer = ExpandingPrefixTrainer(args=args, **given, **stages)  # type: ignore[arg-type]
+                trainer: Trainer = ExpandingPrefixTrainer(args=args, **given, **stages)
             else:
                 trainer = Trainer(args=args, **given)
-            trainer.remove_callback(PrinterCallback)  # type: ignore[no-untyped-call]
+            trainer.remove_callback(PrinterCallback)
             yield trainer
 
     def __call__(self, schedule: Schedule, seed: int) -> dict[str, Any]:
-        # The last run's model lies in cycles of references, and two may not fit.
-        gc.collect()
         half, lengths = len(self._eval) // 2, self._timeline.lengths
         with self._trainer(seed) as trainer:
 
@@ -150,17 +157,20 @@ class TrainerRuns:
 
     def survey(self) -> Survey:
         """Builds the model, so that a mistake shows before anything trains or is written."""
+        with leaving_fingerprint_alone(self._containers):
+            # Weakly, so that two large models need not fit at once.
+            first = weakref.ref(self._new_model())
         with self._trainer(0) as trainer:
+            if first() is trainer.model:
+                raise InputError("model_init returned the same model twice. It must build a fresh one at each call.")
             model, args, loader = trainer.model, trainer.args, trainer.get_train_dataloader()
             assert model is not None
-            if self._new_model() is model:
-                raise InputError("model_init returned the same model twice. It must build a fresh one at each call.")
             examples, counts = Examples.of(loader, args.train_batch_size), self._prefixes or [len(self._train)]
             each = examples and examples.tokens_each(max(counts))
             if not (examples and each):
                 raise InputError("tune needs batches with input_ids. Tokenize the datasets, or pass a data_collator.")
-            first = loader.collate_fn([loader.dataset[0]])
-            if "labels" not in first or "eval_loss" not in trainer.evaluate(Subset(self._eval, range(1))):
+            batch = loader.collate_fn([loader.dataset[0]])
+            if "labels" not in batch or "eval_loss" not in trainer.evaluate(Subset(self._eval, range(1))):
                 raise InputError("The batches have no labels. Give each example labels, or pass a data_collator.")
             weights, data = _weights_hash(model), _data_hash(loader, trainer.get_eval_dataloader(self._eval))
 

@@ -127,7 +127,7 @@ def tune(
             notes.append("Your present settings did better than the winner on fresh seeds. Keep them, or add trials.")
         runner.ledger.add(replace(claim, notes=notes))
         job.record_notes(notes)
-        counts = {"stages_trained": runner.stages_trained, "stages_reused": runner.stages_reused}
+        counts: dict[str, Any] = {"stages_trained": runner.stages_trained, "stages_reused": runner.stages_reused}
         job.record_report("search.json", replace(found, comparisons=claim.comparisons, notes=notes, **counts))
     report = job.folder / "report.html"
     return Tuning(winner, claim.comparisons, found.studies, **counts, notes=notes, output_dir=job.folder, report=report)

@@ -33,12 +33,13 @@ class _PairedMasks:
         self._step, self._n_calls = 0, 0
         self._drawn: dict[int, tuple[int, int]] = {}
 
-    def _seed(self) -> int:
+    def _seed(self, kind: str) -> int:
         # Gradient checkpointing rewinds torch's generator to repeat a call, so a draw from that names the call.
         call, step = int(torch.randint(1 << 62, (), device="cpu")), self._clock.step
         if call not in self._drawn or (self._drawn[call][0] != step and not is_recomputing()):
             self._step, self._n_calls = step, self._n_calls + 1 if step == self._step else 1
-            self._drawn[call] = step, hash((torch.initial_seed(), self._site, step, self._n_calls))
+            seed = torch.cuda.initial_seed() if kind == "cuda" else torch.initial_seed()
+            self._drawn[call] = step, hash((seed, self._site, step, self._n_calls))
             if len(self._drawn) > _MOST_PENDING:
                 del self._drawn[next(iter(self._drawn))]
         return self._drawn[call][1]
@@ -49,7 +50,7 @@ class _PairedMasks:
             return functional.dropout(values, rate)
         if not (rate := float(rate)) or (kind == "cuda" and torch.cuda.is_current_stream_capturing()):
             return functional.dropout(values, rate)
-        generator = torch.Generator(values.device).manual_seed(self._seed())
+        generator = torch.Generator(values.device).manual_seed(self._seed(kind))
         if values.dtype == torch.float32 and kind == "cpu":  # where a product with booleans is slow
             return values * values.new_empty(values.shape).bernoulli_(1 - rate, generator=generator).div_(1 - rate)
         kept = values.new_empty(values.shape, dtype=torch.bool).bernoulli_(1 - rate, generator=generator)
@@ -143,7 +144,8 @@ class _DroppingAttention(TorchFunctionMode):
         kwargs, rate = kwargs or {}, self._dropout.p
         if func is functional.scaled_dot_product_attention:
             if len(args) > _RATE_POSITION:
-                return func(*args[:_RATE_POSITION], rate, *args[_RATE_POSITION + 1 :], **kwargs)
+                args = (*args[:_RATE_POSITION], rate, *args[_RATE_POSITION + 1 :])
+                return func(*args, **kwargs)
             return func(*args, **{**kwargs, "dropout_p": rate})
         # The compiler cannot follow that method from here.
         result = (torch.unflatten if func is Tensor.unflatten else func)(*args, **kwargs)

@@ -184,7 +184,6 @@ def _methods(kind: type) -> Iterator[FunctionType]:
                 yield inner if inspect.isfunction(inner := inspect.unwrap(method)) else method
 
 
-@cache
 def _names_used(kind: type) -> frozenset[str]:
     """By its methods, and by the functions that they call."""
 
@@ -197,13 +196,21 @@ def _names_used(kind: type) -> frozenset[str]:
 
 
 @cache
-def is_attention_class(kind: type) -> bool:
-    is_named = re.search(r"(^|_)(attention|attn|mha)\d*$", words(kind.__name__))
-    return bool(is_named) or any(map(_ATTENTION_KERNEL.fullmatch, _names_used(kind)))
+def _signs_of_attention(kind: type) -> tuple[bool, bool]:
+    """A sure one, and a weak one."""
+    is_named, names = re.search(r"(^|_)(attention|attn|mha)\d*$", words(kind.__name__)), _names_used(kind)
+    return bool(is_named) or any(map(_ATTENTION_KERNEL.fullmatch, names)), "softmax" in names
 
 
-def may_attend(kind: type) -> bool:
-    return is_attention_class(kind) or issubclass(kind, nn.Softmax) or "softmax" in _names_used(kind)
+def is_attention(module: nn.Module) -> bool:
+    kind: type = type(module)
+    return _signs_of_attention(kind)[0]
+
+
+def may_attend(module: nn.Module) -> bool:
+    """Whether it, or any module within it, is worth running to find out."""
+    kinds: set[type] = set(map(type, module.modules()))
+    return any(any(_signs_of_attention(kind)) for kind in kinds)
 
 
 def _is_indirect(before: dis.Instruction, this: dis.Instruction) -> bool:
@@ -260,12 +267,11 @@ def _sizes(model: nn.Module) -> Iterator[tuple[int, bool]]:
 def sign_of_fine_tuning(model: nn.Module) -> str | None:
     """Why the model seems to have been trained already, if it does."""
     for module in model.modules():
-        # A name alone shows nothing, since a model that is built from a downloaded config has one too. Loading
-        # also leaves one of these marks, by the version of transformers.
-        is_loaded = vars(module).keys() & {"_weight_conversions", "_use_kernels"} or (
-            "name_or_path" in vars(module) and (module.name_or_path and _has_loaded_weights(module))
-        )
-        if is_loaded and any(weight.requires_grad for weight in module.parameters()):
+        if (
+            vars(module).get("name_or_path")
+            and _was_loaded(module)
+            and any(of.requires_grad for of in module.parameters())
+        ):
             return "was loaded by from_pretrained"
     return "is mostly frozen" if is_mostly_frozen(model) else None
 
@@ -275,5 +281,10 @@ def is_mostly_frozen(model: nn.Module) -> bool:
     return 0 < 2 * sum(size for size, trains in sizes if trains) < sum(size for size, _ in sizes)
 
 
-def _has_loaded_weights(model: nn.Module) -> bool:
-    return any(getattr(weight, "_is_hf_initialized", False) for weight in model.parameters())
+def _was_loaded(model: nn.Module) -> bool:
+    """A model that is built from a downloaded config has a name too, but only loading leaves these marks.
+
+    A copy or a sharded model has lost those on its weights.
+    """
+    has_marked_weights = any(getattr(weight, "_is_hf_initialized", False) for weight in model.parameters())
+    return has_marked_weights or bool(vars(model).keys() & {"_weight_conversions", "_use_kernels"})

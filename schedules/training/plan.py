@@ -4,7 +4,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol
 
 from dropout_decay.base.errors import InputError
 from dropout_decay.schedules.families.family import Family
@@ -15,7 +15,6 @@ from dropout_decay.schedules.schedule import Schedule, Stage
 from dropout_decay.schedules.timeline import Counts, Timeline, one_or_each, whole
 
 
-@runtime_checkable
 class Tuned(Protocol):
     """What `tune` returns."""
 
@@ -203,7 +202,8 @@ def opened(source: ScheduleSource) -> Schedule | Family | FrozenFormula | list[f
         return FrozenFormula(formula=source)
     if isinstance(source, Schedule | Family | FrozenFormula):
         return source
-    return source.schedule if isinstance(source, Tuned) else list(_listed(source).dropout)
+    found = getattr(source, "schedule", None)
+    return found if isinstance(found, Schedule) else list(_listed(source).dropout)
 
 
 def optimizer_knobs(schedule: Schedule) -> list[str]:

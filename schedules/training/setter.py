@@ -114,8 +114,11 @@ class RateSetter:
     def restore(self) -> None:
         self.stop_watching()
         _setters.discard(self)
+        written = [group.value for group in self._groups]
         for holder, rate in self._originals:
-            holder.set(rate)
+            # Otherwise a newer scheduler has taken the model over.
+            if any(holder.get() is value for value in written):
+                holder.set(rate)
 
     def _write(self, rates: Sequence[float]) -> None:
         for group in self._groups:
@@ -143,7 +146,7 @@ class RateSetter:
 
     def rewind(self) -> None:
         """To the rates of the forward pass that is being repeated, until the backward pass ends."""
-        made = torch._C._current_autograd_node()._sequence_nr()  # type: ignore[attr-defined]
+        made = torch._C._current_autograd_node()._sequence_nr()
         rates = next((rates for changed, rates in self._changes if made < changed), self._rates)
         if any(float(group.value) != rates[group.site] for group in self._groups):
             self._write(rates)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from dropout_decay.schedules.training.discovery import Holder, is_attention_class, is_sharded, is_wrapper, may_attend
+from dropout_decay.schedules.training.discovery import Holder, is_attention, is_sharded, is_wrapper, may_attend
 from dropout_decay.schedules.training.tracing import Node, Trace, trace_forward
 
 _USES_WEIGHTS = re.compile(r"linear|mm|matmul|einsum|conv|attention|attn")
@@ -180,7 +180,7 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
     if inner := [block for child in module.children() for block in _blocks(child)]:
         yield from inner
     elif type(module).forward is not nn.Module.forward and not isinstance(module, nn.Sequential):
-        attention = [n_weights(part) for part in module.modules() if is_attention_class(type(part))]
+        attention = [n_weights(part) for part in module.modules() if is_attention(part)]
         is_other = any(isinstance(part, nn.Embedding | nn.RNNBase) for part in module.modules())
         if any(0 < count < n_weights(module) for count in attention) and not is_other:
             yield module
@@ -188,10 +188,12 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 def read_structure(model: nn.Module, holders: Sequence[Holder]) -> Structure:
     """Runs the largest parts of the model that will run."""
-    found, errors, optional = Structure(), {}, set()
+    found = Structure()
+    errors: dict[nn.Module, Exception] = {}
+    optional: set[nn.Module] = set()
 
     def visit(module: nn.Module, has_embedding: bool, ran: set[nn.Module]) -> None:
-        if not any(may_attend(type(part)) for part in module.modules()):
+        if not may_attend(module):
             return
         if module not in ran and type(module).forward is not nn.Module.forward and not is_wrapper(module):
             if isinstance(trace := trace_forward(module, holders), Trace):
@@ -205,9 +207,9 @@ def read_structure(model: nn.Module, holders: Sequence[Holder]) -> Structure:
             return
         is_stack = isinstance(module, nn.ModuleList | nn.Sequential)
         for child in module.children():
-            if not (is_attention_class(type(child)) and module in ran):
+            if not (is_attention(child) and module in ran):
                 visit(child, has_embedding, ran)
-            has_embedding &= not (is_stack and any(may_attend(type(part)) for part in child.modules()))
+            has_embedding &= not (is_stack and may_attend(child))
 
     visit(model, True, set())
     for block in _blocks(model):

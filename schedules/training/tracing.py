@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from dropout_decay.schedules.training.discovery import Holder, is_attention_class, is_sharded, unwrapped
+from dropout_decay.schedules.training.discovery import Holder, is_attention, is_sharded, unwrapped
 
 _SHAPE = (2, 5)
 # A buffer larger than this holds quantised weights or a table, which a forward pass does not write to.
@@ -115,7 +115,7 @@ class Trace(TorchFunctionMode):
                 # A dropout module, which may draw its masks in a way of its own.
                 node.op, node.rate = "dropout", holder
             node.output_of.insert(0, module)
-            node.is_attention |= is_attention_class(type(module)) and node not in inputs
+            node.is_attention |= is_attention(module) and node not in inputs
 
 
 def first_tensor(values: Any) -> Tensor | None:

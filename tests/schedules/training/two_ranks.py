@@ -89,7 +89,8 @@ def under_lightning(folder):
 
 
 def under_hugging_face(folder):
-    callbacks = [DropoutCallback(test_lightning.RAMP, 2)]
+    # It would refuse a figure that left out the other rank.
+    callbacks = [DropoutCallback(test_lightning.RAMP, 2, tokens_per_step=16 * TOKENS.size(1))]
     trainer = test_huggingface.make_trainer("gpt2-sdpa", folder, callbacks, data_seed=0, save_strategy="no")
     masks, drawn, indices = Masks(), [], []
     trainer.model.register_forward_hook(lambda *_: drawn.append(masks.take()))
