@@ -1,7 +1,6 @@
-# The first Python on the path that is new enough; name another with `make PYTHON=...`.
-CANDIDATES := python3 python3.13 python3.12 python3.11 python3.14 python
-PYTHON ?= $(shell for p in $(CANDIDATES); do \
-	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
+# Name another interpreter with `make PYTHON=...`.
+PYTHON ?= $(shell for p in python3 python3.15 python; do \
+	$$p -c 'import sys; sys.exit(sys.version_info < (3, 15))' 2>/dev/null && echo $$p && break; done)
 INSTALL := .venv/bin/python -m pip install --quiet --constraint constraints.txt --editable
 
 .PHONY: quickstart test lint
@@ -19,7 +18,7 @@ lint: .venv/.installed-dev
 	.venv/bin/mypy
 
 .venv/bin/pip:
-	@test -n "$(PYTHON)" || { echo "Python 3.11 or later is needed, and none is on the path." >&2; exit 1; }
+	@test -n "$(PYTHON)" || { echo "Python 3.15 or later is needed, and none is on the path." >&2; exit 1; }
 	$(PYTHON) -m venv .venv
 
 .venv/.installed: pyproject.toml constraints.txt | .venv/bin/pip

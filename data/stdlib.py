@@ -20,7 +20,6 @@ _LEFT_OUT = re.compile(
 # Prose is the scarcer of the two, so code gets only the modules that have little of it.
 _MIN_DOCSTRING_SHARE = 0.12
 # Lexing just the comments and strings is many times quicker than parsing every module.
-# No possessive quantifiers: early releases of Python 3.11 match them wrongly.
 _COMMENT_OR_STRING = re.compile(
     r"#.*"
     r'|"""([^"\\]*(?:(?:\\[\s\S]|"(?!""))[^"\\]*)*)"""'

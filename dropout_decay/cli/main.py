@@ -76,10 +76,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader has had enough, as `head` does. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except (KeyboardInterrupt, RuntimeError) as error:
-        # Python 3.11 wraps an interruption that lands while an import defines a class.
-        if not isinstance(interruption := error.__cause__ or error, KeyboardInterrupt):
-            raise
+    except KeyboardInterrupt as interruption:
         if command == "dashboard":
             return 0
         print("dropout-decay: interrupted. Finished stages are kept; the same command resumes.", file=sys.stderr)

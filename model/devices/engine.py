@@ -1,6 +1,11 @@
 """The choice of device, precision and kernels: whatever changes a run's rounding."""
 
+import os
+import re
+import shutil
+import sysconfig
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Literal
 
 import torch
@@ -73,17 +78,36 @@ def _is_fast_at_bf16(device: str) -> bool:
     return device == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())
 
 
+def _can_run_triton() -> bool:
+    """It compiles a C extension on first use."""
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    has_headers = Path(sysconfig.get_path("include"), "Python.h").is_file()
+    return bool(find_spec("triton")) and any(map(shutil.which, compilers)) and has_headers
+
+
+def _check_not_too_old(device: str) -> None:
+    major, minor = torch.cuda.get_device_capability(device)
+    built_for = [int(found[1]) for name in torch.cuda.get_arch_list() if (found := re.match(r"sm_(\d+)", name))]
+    if 10 * major + minor < (oldest := min(built_for, default=0)):
+        raise InputError(
+            f"{device} has compute capability {major}.{minor}, but this build of PyTorch needs {oldest / 10} or more. "
+            "Install a build for an older CUDA from pytorch.org, or use --device cpu."
+        )
+
+
 def choose_engine(device: str = "auto", precision: str = "auto") -> Engine:
     """The fastest safe engine on `device`. A device that is missing is refused, not replaced."""
     present = present_devices()
     chosen = {"auto": present[0], "cuda": "cuda:0"}.get(device, device)
     if chosen not in present:
         raise InputError(f"Device {device!r} is not available. This machine has: {', '.join(present)}.")
+    if chosen.startswith("cuda"):
+        _check_not_too_old(chosen)
     if precision == "auto":
         precision = "bfloat16" if _is_fast_at_bf16(chosen) else "float32"
     elif precision not in PRECISIONS:
         raise InputError(f"Unknown precision {precision!r}. {suggestion(precision, PRECISIONS)}")
-    fused = chosen != "cpu" and precision == "bfloat16" and _is_fast_at_bf16(chosen) and find_spec("triton")
+    fused = chosen != "cpu" and precision == "bfloat16" and _is_fast_at_bf16(chosen) and _can_run_triton()
     kernels = "triton" if fused else "host" if chosen == "cpu" else "portable"
     return Engine.model_validate({"device": chosen, "precision": precision, "kernels": kernels})
 

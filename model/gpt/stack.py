@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import reduce
+from functools import cache, reduce
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,12 @@ from dropout_decay.model.randomness import batch_starts, dropout_keys, shuffled_
 from dropout_decay.schedules.knobs import SITES
 
 
+@cache
+def _capture_stream(device: int) -> torch.cuda.Stream:
+    """PyTorch's default is one stream for all cards, on the first that was used."""
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+
 class CapturedCall:
     """Stands for a function of tensors that stay in place. Every call has its effect exactly once."""
 
@@ -35,7 +41,7 @@ class CapturedCall:
             return
         if self.graph is None:
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph):
+            with torch.cuda.graph(graph, stream=_capture_stream(torch.cuda.current_device())):
                 function()
             self.graph = graph
         self.graph.replay()

@@ -51,7 +51,7 @@ def check_calibration(study: Study, own_cells: Sequence[Cell] | None = None) -> 
     if search.family == "static" and any(map(grows, stages)):
         raise InputError("Static rates cannot say which stage wants more dropout. Use `search`, or another family.")
     for name in search.knobs.keys() - formula_knobs().keys() - ({"ramp"} - search.space.searched.keys()):
-        raise InputError(f"A formula cannot hold a {name} that is searched or set in this way. Use `search` for it.")
+        raise InputError(f"A formula cannot hold {name} as [search.knobs] has it. Use `search` for it.")
     for name in set(study.fit.knobs or ()) - {"dropout", *search.knobs}:
         raise InputError(f"[fit] names the knob {name}, which [search.knobs] does not. Search it, or leave it out.")
 

@@ -38,9 +38,10 @@ class FitReport(Displayable):
 def check_destination(out: Path) -> None:
     if out.is_dir() or out.suffix.lower() != ".json":
         raise InputError(f"--out must name a .json file, not {out}.")
-    if out.name in set(JOB_FILES) - {"formula.json"} and out.with_name(FILE_NAME).exists():
+    is_a_jobs = out.name in JOB_FILES and out.with_name(FILE_NAME).exists()
+    if is_a_jobs and out.name != "formula.json":
         raise InputError(f"{out} belongs to the jobs in that folder. Choose another --out.")
-    content = out.read_bytes() if out.is_file() else b""
+    content = out.read_bytes() if out.is_file() and not is_a_jobs else b""  # a job's own may be damaged
     if content.strip() and not all(f'"{key}"'.encode() in content for key in ("content_hash", "format_version")):
         raise InputError(f"{out} exists, and is not a frozen formula. Move it, or choose another place.")
     check_json_version(out, FORMAT_VERSION)

@@ -36,7 +36,8 @@ def test_a_device_that_ignores_attention_dropout_is_refused(monkeypatch):
 
 @pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
 @pytest.mark.parametrize(
-    ("model", "batch", "block", "vocab"), [("2x2x80", 2, 12, 263), ("1x1x6", 1, 150, 320), ("1x1x16", 1, 8, 4200)]
+    ("model", "batch", "block", "vocab"),
+    [("2x2x80", 2, 12, 263), ("1x1x6", 1, 150 if torch.cuda.is_available() else 70, 320), ("1x1x16", 1, 8, 4200)],
 )
 def test_triton_kernels_match_the_plain_ones(model, batch, block, vocab):
     from dropout_decay.model.gpt.kernels.fused_dropout import hashed_noise
@@ -99,6 +100,19 @@ def test_the_hazard_mode_does_fail():
 def test_mps_is_given_that_configuration(monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     assert choose_engine("mps") == PORTABLE.replace(device="mps")
+
+
+def test_a_gpu_without_a_compiler_gets_the_plain_kernels_and_one_too_old_is_refused(monkeypatch):
+    for name, value in {"is_available": True, "device_count": 1, "get_device_capability": (9, 0)}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90a", "compute_120"])
+    monkeypatch.setenv("CC", "sh")
+    assert choose_engine("cuda").kernels == "triton"
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert choose_engine("cuda").kernels == "portable"
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 0))
+    with pytest.raises(InputError, match=r"capability 7\.0, but this build of PyTorch needs 7\.5"):
+        choose_engine("cuda")
 
 
 def test_a_missing_device_is_refused_not_replaced():

@@ -4,6 +4,7 @@ import random
 import shutil
 import time
 from contextlib import ExitStack, suppress
+from types import SimpleNamespace
 from urllib.request import urlopen
 
 import psutil
@@ -52,12 +53,13 @@ def test_a_job_with_a_worker_outlasts_a_hang_and_a_crash_of_its_server(start, lo
         assert PASSWORD[-6:].encode() not in path.read_bytes(), path
 
 
-def test_a_job_moves_to_a_server_whose_connections_keep_breaking(calibration, tiny, postgres, tmp_path):
+def test_a_job_moves_to_a_server_whose_connections_keep_breaking(calibration, tiny, postgres, tmp_path, monkeypatch):
+    monkeypatch.setattr("dropout_decay.search.database.time", SimpleNamespace(**vars(time) | {"sleep": lambda _: None}))
     folder = shutil.copytree(calibration.output_dir, tmp_path / "moved")
     rng, broken = random.Random(0), []
 
     def break_some(connection, cursor, statement, *details):
-        if rng.random() < 0.03:
+        if connection.dialect.name == "postgresql" and rng.random() < 0.03:
             broken.append(statement)
             cursor.connection.close()
 

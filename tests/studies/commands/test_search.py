@@ -60,7 +60,7 @@ def test_a_joint_search_faces_a_static_control_with_the_same_budget(study, tmp_p
     again = run(joint, schedules={"again": json.loads(winner.definition)}, seeds=[1], cache_dir=tmp_path / "empty")
     assert again.runs[0].val_loss[-1] == pytest.approx(winner.val_loss, abs=1e-3)
     assert "tuned_static" in cli("search", tmp_path / "out/study.resolved.toml", "--output-dir", "out")
-    with pytest.raises(InputError, match="no other knob"):
+    with pytest.raises(InputError, match="A formula cannot hold"):
         calibrate(study(cells=[{}, {"stage_steps": 9}, {"model": "1x2x48"}], knobs=knobs))
 
 
