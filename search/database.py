@@ -6,14 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from sqlalchemy import URL, NullPool, create_engine, exc, make_url
 
 from dropout_decay.base.errors import InputError
 from dropout_decay.base.progress import Progress
 
-Outcome = TypeVar("Outcome")
 PATIENCE_SECONDS = 600.0
 _LONGEST_PAUSE = 2.0
 _EXAMPLE = "postgresql://USER@HOST:5432/DATABASE"
@@ -81,7 +80,7 @@ class Database:
         engine = create_engine(self.url, poolclass=NullPool, **self.engine_options)
         self.patiently(lambda: engine.connect().close(), seconds=0)
 
-    def patiently(self, action: Callable[[], Outcome], seconds: float = PATIENCE_SECONDS) -> Outcome:
+    def patiently[Outcome](self, action: Callable[[], Outcome], seconds: float = PATIENCE_SECONDS) -> Outcome:
         """Repeat `action` while the database is away or busy. It must be safe to repeat from any point."""
         pause, waited = 0.1, 0.0
         while True:

@@ -193,7 +193,7 @@ def _choose_validation(
         validation = _Validation(tokens, finder.passages(tokens), n_used, set_aside)
         others = pool.part(n_used)
         lost = others.lengths[_sharing(validation.passages, others, tokens[:0])].sum()
-        tried.append((1 - lost / max(1, others.lengths.sum()), validation))
+        tried.append((1 - lost / max(1, int(others.lengths.sum())), validation))
         if tried[-1][0] >= least_spared:
             break
     return max(tried, key=lambda attempt: attempt[0])[1]

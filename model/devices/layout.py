@@ -7,7 +7,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from queue import SimpleQueue
-from typing import TypeVar
 
 import torch
 
@@ -17,9 +16,6 @@ from dropout_decay.base.record import Record
 from dropout_decay.model.devices.engine import Engine
 from dropout_decay.model.devices.memory import bytes_per_run, free_bytes, reused_host_memory
 from dropout_decay.model.protocol import Protocol
-
-Item = TypeVar("Item")
-Outcome = TypeVar("Outcome")
 
 # A stack's size, as elements of its residual stream. Past these it is no faster per run: a CPU's
 # caches overflow, and a GPU is full.
@@ -103,7 +99,7 @@ def lay_out(protocol: Protocol, n_runs: int, limits: DeviceLimits, threads_per_s
     return Layout(stacks, n_at_once, threads)
 
 
-def run_side_by_side(
+def run_side_by_side[Item, Outcome](
     work: Callable[[Item, threading.Event], Iterable[Outcome]], items: Sequence[Item], layout: Layout, engine: Engine
 ) -> Iterator[Outcome]:
     """Yield whatever `work` does, as it comes. `work` should give up soon after its event is set."""

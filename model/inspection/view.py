@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jinja2
 
@@ -68,11 +68,8 @@ class Section(NamedTuple):
     passage: str = ""
 
 
-Result = TypeVar("Result", bound=OfRun)
-
-
 @dataclass(frozen=True)
-class View(ABC, Generic[Result]):
+class View[Result: OfRun](ABC):
     runs: list[Result]
     notes: list[str]
 

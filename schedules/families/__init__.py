@@ -9,14 +9,13 @@ from dropout_decay.schedules.families.family import Family
 
 _BUILT_IN: dict[str, type[Family]] = {family.name: family for family in (Anchors, Fitted, Pressure, Static)}
 OWN_FAMILIES: dict[str, type[Family]] = {}
-OwnFamily = TypeVar("OwnFamily", bound=type[Family])
 
 
 def all_families() -> dict[str, type[Family]]:
     return _BUILT_IN | OWN_FAMILIES
 
 
-def register_family(family: OwnFamily) -> OwnFamily:
+def register_family[OwnFamily: type[Family]](family: OwnFamily) -> OwnFamily:
     """A class decorator, after which studies can name the family."""
     if not (isinstance(family, type) and issubclass(family, Family)) or inspect.isabstract(family):
         raise InputError(f"A family is a subclass of Family that defines `ranges` and `rates`, not {family!r}.")

@@ -71,7 +71,7 @@ class SlurmPool(Pool):
         executor = submitit.SlurmExecutor(self.logs, _MOST_TIMEOUTS, python=shlex.join([sys.executable, "-P"]))
         executor.update_parameters(stderr_to_stdout=True, **self._parameters)
         try:
-            jobs = executor.map_array(_Task(), [self._join_file] * self.size)
+            jobs = executor.map_array(_Task(), [self._join_file] * self.size)  # type: ignore[no-untyped-call]
         except FailedJobError as error:
             raise InputError(f"Slurm refused the workers: {str(error).strip()} Check --slurm.") from None
         Progress.notify(f"Submitted Slurm job {jobs[0].job_id.partition('_')[0]}; its logs are in {self.logs}.")

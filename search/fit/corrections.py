@@ -54,7 +54,7 @@ class _Block:
         return np.asarray(self._origin + (self._directions @ unknowns).T)
 
     def optima(self, unknowns: Floats) -> Floats:
-        return self._optimum_origin + unknowns[self.n_own :].T @ self._optimum_slopes
+        return np.asarray(self._optimum_origin + unknowns[self.n_own :].T @ self._optimum_slopes)
 
 
 class _Ridge:

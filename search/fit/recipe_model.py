@@ -94,7 +94,9 @@ class RecipeModel:
 
     def _weigh(self, excess: Floats) -> None:
         by_cell = np.split(excess, np.cumsum([len(cell.seeds) for cell in self.cells[:-1]], dtype=int))
-        self._weights = np.concatenate([_run_weights(of, _RUNS_PER_DIRECTION * self._is_used.sum()) for of in by_cell])
+        self._weights = np.concatenate(
+            [_run_weights(of, _RUNS_PER_DIRECTION * int(self._is_used.sum())) for of in by_cell]
+        )
 
     def _padded(self, by_stage: Floats) -> Floats:
         return np.pad(by_stage, [(0, self._n_stages - len(by_stage))] + [(0, 0)] * (by_stage.ndim - 1))

@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from functools import cache, partial
 from pathlib import Path
 from types import UnionType
-from typing import Any, NamedTuple, TypeVar, get_args, get_origin
+from typing import Any, NamedTuple, get_args, get_origin
 
 import sqlalchemy as sql
 from pydantic import BaseModel, TypeAdapter
@@ -31,8 +31,6 @@ JOB_FILES = (
     *("results.parquet", "results.csv", "trace.parquet", "study.db", "join.json", "report.html"),
     *("formula.json", "holdout.json", "search.json", "activity.json"),
 )
-
-AnyRow = TypeVar("AnyRow", bound=Row)
 
 
 class _Text(sql.TypeDecorator[str]):
@@ -135,7 +133,7 @@ class Ledger:
                 "is damaged, choose another --output-dir: the stage cache still holds the finished runs."
             ) from error
 
-    def all(self, kind: type[AnyRow], **among: Collection[object]) -> list[AnyRow]:
+    def all[AnyRow: Row](self, kind: type[AnyRow], **among: Collection[object]) -> list[AnyRow]:
         """In the order of their first writing, and only those whose named fields are among the given values."""
         table = _TABLES[kind]
         query = table.select().where(*(table.c[name].in_(values) for name, values in among.items()))

@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterable, Sequence
 from dataclasses import replace
 from itertools import chain, count, islice
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from dropout_decay.base.files import content_hash, file_label
 from dropout_decay.model.run import SUFFIX, WEIGHTS_FOLDER, Losses, Run
@@ -18,8 +18,6 @@ from dropout_decay.search.runs.executor import Executor, Task
 from dropout_decay.search.runs.identity import run_id
 from dropout_decay.search.runs.ledger import Ledger
 from dropout_decay.search.runs.rows import CellRow, CorpusRow, LabelRow, Role, RunRow
-
-Result = TypeVar("Result")
 
 
 class Request(NamedTuple):
@@ -38,10 +36,10 @@ class Request(NamedTuple):
 
 Trained = list[list[Losses]]
 """By schedule and seed."""
-Program = Generator[list[Request], list[Trained], Result]
+type Program[Result] = Generator[list[Request], list[Trained], Result]
 
 
-def side_by_side(programs: Iterable[Program[Result]]) -> Program[list[Result]]:
+def side_by_side[Result](programs: Iterable[Program[Result]]) -> Program[list[Result]]:
     """Independent programs as one, which asks in each round for all that they ask for."""
     listed, results = list(programs), {}
     answers: dict[int, Any] = dict.fromkeys(range(len(listed)))
@@ -97,7 +95,7 @@ class Runner:
             self._names[cell.key] = row.name
         return self._names[cell.key]
 
-    def run(self, program: Program[Result]) -> Result:
+    def run[Result](self, program: Program[Result]) -> Result:
         trained: Any = None
         while True:
             try:

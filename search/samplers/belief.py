@@ -155,7 +155,7 @@ class Belief:
 
     def leaders(self, count: int) -> Floats:
         """The best schedules known, pending ones among them."""
-        return self.known[np.argsort(self.weights @ self.known_losses, kind="stable")[:count]]
+        return np.asarray(self.known[np.argsort(self.weights @ self.known_losses, kind="stable")[:count]])
 
     def draw_optima(self, count: int, rng: np.random.Generator) -> Floats:
         """Rates at which the optimum may be."""

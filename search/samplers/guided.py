@@ -107,7 +107,7 @@ class GuidedSampler(RangesSampler):
 
     def _rates(self, points: Iterable[Mapping[str, float]]) -> Floats:
         rates = [self._family.rates(values, self._stages) for values in points]
-        return np.round(np.reshape(rates, (-1, len(self._stages))), RATE_DECIMALS)
+        return np.asarray(rates, dtype=float).reshape(-1, len(self._stages)).round(RATE_DECIMALS)
 
     def _nearest(self, rates: Floats) -> list[Values]:
         return [self._family.nearest(row, self._stages) for row in rates.tolist()]
