@@ -1,7 +1,7 @@
 """Families of schedules by name: the built-in ones, and those that users register."""
 
 import inspect
-from typing import TypeVar
+
 
 from dropout_decay.base.errors import NOT_REGISTERED, InputError, suggestion
 from dropout_decay.schedules.families.built_in import Anchors, Fitted, Pressure, Static
