@@ -19,7 +19,7 @@ from dropout_decay.search.fit.uncertainty import intervals
 _TERMS = ("log-params", "log-tokens", "log-epochs", "log-growth", "log-batch", "growth-ahead", "fully-grown")
 # These would make a fixed corpus's rate vary by stage, so they must earn their place.
 _FURTHER_TERMS = ("last_stage", "time_left")
-_LEAST_SAVING = 0.0015  # nats for each term, on cells left out
+_LEAST_SAVING, _LEAST_SHARE_SAVED = 0.0015, 0.25  # by each term, on cells left out: in nats, and of the regret
 _LEAST_SPREAD = 0.04
 _N_DRAWS = 400
 
@@ -103,7 +103,8 @@ def fit_recipe(evidence: Evidence, forms: Sequence[Form] | None) -> tuple[Formul
     widest = check_form([term for form in candidates for term in form])
     models = {form: _model(evidence, form, evidence.cells).fit() for form in {widest, *candidates}}
     regrets = {form: models[widest].left_out_regret(models[form]) for form in candidates}
-    best = min(regrets, key=lambda form: regrets[form] + _LEAST_SAVING * len(form))
+    worth = max(_LEAST_SAVING, _LEAST_SHARE_SAVED * min(regrets.values()))  # a large regret is also a noisy one
+    best = min(regrets, key=lambda form: regrets[form] + worth * len(form))
     scores = [
         FormScore(terms=form, regret=regret, regret_leaving_out={"cells": regret}, is_chosen=form == best)
         for form, regret in regrets.items()
