@@ -37,6 +37,8 @@ class OptunaObjects:
     ) -> None:
         self.sampler, self.pruner, self.callbacks = sampler, pruner, callbacks
         self._unused: tuple[Any, Any] | None = None
+        # Before they are called, since one may count its calls.
+        self.callback_hashes = list(map(code_fingerprint, callbacks))
 
     def for_a_search(self) -> tuple[Any, Any]:
         """The first has the sampler and pruner themselves. They remember its study, so each other has copies."""

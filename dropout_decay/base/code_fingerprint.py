@@ -16,8 +16,9 @@ import sysconfig
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from enum import Enum
+from itertools import pairwise
 from pathlib import PurePath
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, LazyImportType, ModuleType
 from typing import Any
 
 _LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
@@ -51,24 +52,49 @@ def _imported(name: str) -> list[ModuleType]:
     return []
 
 
+def _global(namespace: Mapping[str, Any], name: str) -> object:
+    """The same before and after a lazy import has happened."""
+    if not isinstance(value := namespace[name], LazyImportType):
+        return value
+    try:
+        return value.resolve()
+    except ImportError:
+        return None
+
+
 def _reached_by(function: FunctionType) -> list[object]:
     """Its globals, and what it may read from the user's modules."""
     steps = [(step.opname, step.argval) for step in _instructions(function.__code__) if isinstance(step.argval, str)]
     known = function.__globals__
-    reached = [known[name] for kind, name in steps if kind in ("LOAD_GLOBAL", "LOAD_NAME") and name in known]
+    reached = [_global(known, name) for kind, name in steps if kind in ("LOAD_GLOBAL", "LOAD_NAME") and name in known]
     reached += [module for kind, name in steps if kind == "IMPORT_NAME" for module in _imported(name)]
     names, opened = sorted({name for _, name in steps}), []
     for value in reached:  # which grows, so that submodules are opened too
         if isinstance(value, ModuleType) and _is_users(value.__name__) and value not in opened:
             opened.append(value)
-            reached += [vars(value)[name] for name in names if name in vars(value)]
+            for name in names:
+                if f"{value.__name__}.{name}" in sys.lazy_modules:  # a submodule is imported when it is first read
+                    with suppress(ImportError):
+                        getattr(value, name, None)
+            reached += [_global(vars(value), name) for name in names if name in vars(value)]
     return reached
 
 
 def _class_parts(kind: type) -> list[object]:
     members = {name: of for name, of in vars(kind).items() if callable(of) or not name.startswith(_BOOKKEEPING)}
+    # The function that gives its annotations reaches all of those records.
+    members = {name: of for name, of in members.items() if "pydantic" not in name and "__annotate" not in name}
     defaults = {name: field.default for name, field in getattr(kind, "__pydantic_fields__", {}).items()}
-    return [kind.__bases__, defaults, {name: of for name, of in members.items() if "pydantic" not in name}]
+    return [kind.__bases__, defaults, members]
+
+
+def _code_parts(code: CodeType) -> list[object]:
+    """Without its line numbers, so that comments may change."""
+    if "__firstlineno__" not in code.co_names:
+        return [code.co_code, code.co_names, code.co_consts]
+    # A class's body loads its first line as a constant.
+    steps = [step for step, after in pairwise(dis.get_instructions(code)) if after.argval != "__firstlineno__"]
+    return [(step.opname, step.argval) for step in steps]
 
 
 def _state(value: Any) -> list[object]:
@@ -84,8 +110,8 @@ def _state(value: Any) -> list[object]:
 def _parts(value: Any) -> list[object]:
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
     match value:
-        case CodeType():  # without its line numbers, so that comments may change
-            return [value.co_code, value.co_names, value.co_consts]
+        case CodeType():
+            return _code_parts(value)
         case ModuleType():
             return [value.__name__]
         case CellType():

@@ -3,7 +3,6 @@
 import dataclasses
 import gc
 import hashlib
-import inspect
 import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sized
@@ -17,6 +16,7 @@ import torch
 from torch import nn
 from torch.utils.data import IterableDataset, Subset
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
+from transformers.utils import logging
 
 from dropout_decay.base.code_fingerprint import code_fingerprint, leaving_fingerprint_alone
 from dropout_decay.base.errors import InputError
@@ -25,8 +25,13 @@ from dropout_decay.huggingface.trainer import DropoutCallback, ExpandingPrefixTr
 from dropout_decay.schedules.schedule import Schedule
 from dropout_decay.schedules.timeline import Counts, Timeline, one_or_each
 from dropout_decay.schedules.training.batches import Examples
-from dropout_decay.schedules.training.callback import even_stages
-from dropout_decay.schedules.training.discovery import count_params, is_mostly_frozen, sign_of_fine_tuning
+from dropout_decay.schedules.training.callback import divide_steps
+from dropout_decay.schedules.training.discovery import (
+    count_params,
+    is_mostly_frozen,
+    n_required_arguments,
+    sign_of_fine_tuning,
+)
 from dropout_decay.schedules.training.sites import Controlled
 
 # A search's runs save, log and publish nothing.
@@ -65,6 +70,16 @@ def _check_dataset(name: str, dataset: Any, least: int) -> None:
         raise InputError(f"{name} must be one dataset with a length and an index, not {type(dataset).__name__}.")
     if len(dataset) < least:
         raise InputError(f"{name} needs at least {least} example{'s' * (least > 1)}, and has {len(dataset)}.")
+
+
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    """Loading a checkpoint would draw one in every run, across the search's own."""
+    earlier = logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | {"disable": True}))
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(earlier)
 
 
 class TrainerRuns:
@@ -111,19 +126,19 @@ class TrainerRuns:
         n_steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * per_epoch)
         n_stages = len(self._prefixes) if self._prefixes else None
         if stage_steps is None:
-            stage_steps = even_stages(n_steps, n_stages or 1)
+            stage_steps = divide_steps(n_steps, n_stages or 1)
         elif isinstance(length := one_or_each("stage_steps", stage_steps), int) and not n_stages:
-            stage_steps = even_stages(n_steps, max(1, round(n_steps / length)))
-        self._timeline = Timeline(stage_steps, n_stages)
-        self._arguments["max_steps"] = self._timeline.n_steps
+            stage_steps = divide_steps(n_steps, max(1, round(n_steps / length)))
+        self.timeline = Timeline(stage_steps, n_stages)
+        self._arguments["max_steps"] = self.timeline.n_steps
 
     def _new_model(self) -> nn.Module:
         if self._is_large:  # the last one lies in cycles of references, and two may not fit
             gc.collect()
         # The Trainer's `model_init` may take a trial.
-        parameters = inspect.signature(self._model_init).parameters.values()
-        n_required = sum(of.default is of.empty and of.kind <= of.POSITIONAL_OR_KEYWORD for of in parameters)
-        if not isinstance(model := self._model_init(*[None] * min(n_required, 1)), nn.Module):
+        with _without_progress_bars():
+            model = self._model_init(*[None] * min(n_required_arguments(self._model_init), 1))
+        if not isinstance(model, nn.Module):
             raise InputError(f"model_init must return a model, not {type(model).__name__}.")
         self._is_large = sum(weight.numel() for weight in model.parameters()) > _LARGE_MODEL
         return model
@@ -135,7 +150,7 @@ class TrainerRuns:
             set_seed(seed)
             given = {"model": self._new_model(), "train_dataset": self._train, "data_collator": self._collator}
             if self._prefixes:
-                stages = {"prefix_sizes": self._prefixes, "stage_steps": self._timeline.lengths}
+                stages = {"prefix_sizes": self._prefixes, "stage_steps": self.timeline.lengths}
                 trainer: Trainer = ExpandingPrefixTrainer(args=args, **given, **stages)
             else:
                 trainer = Trainer(args=args, **given)
@@ -143,7 +158,7 @@ class TrainerRuns:
             yield trainer
 
     def __call__(self, schedule: Schedule, seed: int) -> dict[str, Any]:
-        half, lengths = len(self._eval) // 2, self._timeline.lengths
+        half, lengths = len(self._eval) // 2, self.timeline.lengths
         with self._trainer(seed) as trainer:
 
             def loss_on(examples: range) -> float:
@@ -174,7 +189,7 @@ class TrainerRuns:
                 raise InputError("The batches have no labels. Give each example labels, or pass a data_collator.")
             weights, data = _weights_hash(model), _data_hash(loader, trainer.get_eval_dataloader(self._eval))
 
-        n_stages, per_step = len(self._timeline.lengths), args.train_batch_size * args.gradient_accumulation_steps
+        n_stages, per_step = len(self.timeline.lengths), args.train_batch_size * args.gradient_accumulation_steps
         tokens_per_step = round(each.real * (per_step if self._prefixes else min(per_step, len(self._train))))
         unique = [round((examples.unique_tokens(count) or each.times(count)).real) for count in counts]
         config = getattr(model, "config", None)
@@ -184,13 +199,13 @@ class TrainerRuns:
             "corpus": "train_dataset",
             "params": count_params(model),
             "unique_tokens": unique if self._prefixes else unique * n_stages,
-            "stage_tokens": [length * tokens_per_step for length in self._timeline.lengths],
+            "stage_tokens": [length * tokens_per_step for length in self.timeline.lengths],
             "tokens_per_step": tokens_per_step,
             "version": f"{self._code}, arguments {self._settings_hash()}, model {weights}, data {data}",
         }
         # This also refuses a model whose sites cannot be found.
         own = [of.get() for of in Controlled(model, None, (), {}, True).holders]
-        rates, n_steps = [round(fmean(map(float, own)), 6)] * n_stages, self._timeline.n_steps
+        rates, n_steps = [round(fmean(map(float, own)), 6)] * n_stages, self.timeline.n_steps
         like_present = Schedule(
             "start",
             rates,
@@ -204,7 +219,7 @@ class TrainerRuns:
 
     def _settings_hash(self) -> str:
         settings = {name: of for name, of in self._arguments.items() if not name.startswith(_NO_PART_OF_A_RESULT)}
-        return content_hash([repr(settings), self._prefixes, self._timeline.lengths])[:8]
+        return content_hash([repr(settings), self._prefixes, self.timeline.lengths])[:8]
 
 
 def _update(digest: Any, tensors: Iterable[Any]) -> None:

@@ -38,6 +38,7 @@ class Tuning(Displayable, HasStudies):
     """`DropoutCallback` takes this, or its `schedule`."""
 
     schedule: Schedule
+    stage_steps: tuple[int, ...]
     comparisons: list[Comparison]
     """Of the winner with the present settings."""
     studies: list[SearchedStudy]
@@ -129,5 +130,5 @@ def tune(
         job.record_notes(notes)
         counts: dict[str, Any] = {"stages_trained": runner.stages_trained, "stages_reused": runner.stages_reused}
         job.record_report("search.json", replace(found, comparisons=claim.comparisons, notes=notes, **counts))
-    report = job.folder / "report.html"
-    return Tuning(winner, claim.comparisons, found.studies, **counts, notes=notes, output_dir=job.folder, report=report)
+    paths = {"output_dir": job.folder, "report": job.folder / "report.html"}
+    return Tuning(winner, runs.timeline.lengths, claim.comparisons, found.studies, notes=notes, **counts | paths)

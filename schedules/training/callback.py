@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import inspect
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
@@ -25,11 +25,7 @@ if TYPE_CHECKING:
 LOG_KEY = "dropout"
 _logger = logging.getLogger("dropout_decay")
 # The trainer owns the optimizer.
-_OPTIONS = [
-    name
-    for name, parameter in inspect.signature(DropoutScheduler).parameters.items()
-    if parameter.kind is parameter.KEYWORD_ONLY and name != "optimizer"
-]
+_OPTIONS = [name for name in DropoutScheduler.__init__.__kwdefaults__ or () if name != "optimizer"]
 # The factors by which a user's figure may differ from a measure of the dataset, and of a single batch.
 _NEAR_THE_MEAN, _NEAR_ONE_BATCH = 1.25, 1.9
 
@@ -66,10 +62,13 @@ class TrainerFacts:
     prefixes: Prefixes | None
 
 
-def even_stages(n_steps: int, n_stages: int) -> tuple[int, ...]:
-    if n_steps < n_stages:
-        raise InputError(f"The run has {n_steps} steps, too few for the schedule's {n_stages} stages.")
-    return tuple((stage + 1) * n_steps // n_stages - stage * n_steps // n_stages for stage in range(n_stages))
+def divide_steps(n_steps: int, shares: int | Sequence[int]) -> tuple[int, ...]:
+    """Among so many equal stages, or among stages in these proportions."""
+    ends = list(accumulate([1] * shares if isinstance(shares, int) else shares, initial=0))
+    lengths = tuple(end - start for start, end in pairwise(n_steps * end // ends[-1] for end in ends))
+    if not all(lengths):
+        raise InputError(f"The run has {n_steps} steps, too few for the schedule's {len(lengths)} stages.")
+    return lengths
 
 
 class SchedulingCallback:
@@ -80,6 +79,8 @@ class SchedulingCallback:
             if name not in _OPTIONS:
                 raise InputError(f"unknown option {name!r}. {suggestion(name, _OPTIONS)}")
         self._source = opened(schedule)
+        # What `tune` found keeps the proportions that its stages had there.
+        self._shares: Sequence[int] | None = getattr(schedule, "stage_steps", None)
         self._stage_steps = None if stage_steps is None else one_or_each("stage_steps", stage_steps)
         self._options = {name: value for name, value in options.items() if value is not None}
         if "unique_tokens" in self._options:
@@ -138,13 +139,14 @@ class SchedulingCallback:
             return (given,) * (facts.n_steps // given) + (facts.n_steps % given,) * bool(facts.n_steps % given)
         if given is not None:
             return Timeline(given, n_stages).lengths if n_stages else given
+        shares = self._shares or n_stages or min(_stages_on_a_fixed_corpus(source), facts.n_steps or 1)
         if facts.prefixes:
             *earlier, last = facts.prefixes.timeline.lengths
             lengths = (*earlier, max(last, (facts.n_steps or 0) - sum(earlier)))
-            return lengths if n_stages in (None, len(lengths)) else even_stages(sum(lengths), n_stages or 1)
+            return lengths if n_stages in (None, len(lengths)) else divide_steps(sum(lengths), shares)
         if not facts.n_steps:
             raise InputError("The trainer does not know how long its run is. Give it max_steps, or pass stage_steps.")
-        return even_stages(facts.n_steps, n_stages or min(_stages_on_a_fixed_corpus(source), facts.n_steps))
+        return divide_steps(facts.n_steps, shares)
 
     def _fill_in_sizes(self, options: dict[str, Any], facts: TrainerFacts, timeline: Timeline) -> None:
         """Measure the figures that a formula needs, and check those that the user gave."""

@@ -3,13 +3,13 @@
 import dis
 import inspect
 import re
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from functools import cache
-from itertools import pairwise
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
+from annotationlib import Format
 from torch import nn
 from torch.nn.modules.dropout import _DropoutNd
 
@@ -28,6 +28,8 @@ _OTHER_MEANING = re.compile(
 _RATES_OF_A_DROPOUT_CLASS = ("p", "prob", "rate", "drop_prob", "drop_rate")
 _WRAPPED = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 _ATTENTION_KERNEL = re.compile(r"scaled_dot_product_attention|flex_attention|flash_attn_\w*func")
+# `functional.dropout` is a function, and `self.dropout` is found without reading any code.
+_HOLD_NO_CONFIG = ("self", "functional", "F", "torch")
 _MOST_LISTED = 8
 
 
@@ -46,8 +48,7 @@ class Holder(NamedTuple):
 
     @property
     def is_fixed(self) -> bool:
-        is_read_only = isinstance(self.owner, tuple | Mapping) and not isinstance(self.owner, MutableMapping)
-        return is_read_only or isinstance(self.owner, torch.jit.ScriptModule)
+        return isinstance(self.owner, tuple | Mapping) and not isinstance(self.owner, MutableMapping)
 
     @property
     def module(self) -> nn.Module:
@@ -81,6 +82,12 @@ def listed(names: list[str]) -> str:
 def words(name: str) -> str:
     """A class's name in the style of an attribute's."""
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
+
+
+def n_required_arguments(function: Callable[..., Any]) -> int:
+    # An annotation may name something that is imported only for type checkers.
+    parameters = inspect.signature(function, annotation_format=Format.FORWARDREF).parameters.values()
+    return sum(of.default is of.empty and of.kind <= of.POSITIONAL_OR_KEYWORD for of in parameters)
 
 
 def is_wrapper(module: nn.Module) -> bool:
@@ -121,8 +128,7 @@ def _walk(
 
 def _holders_in(module: nn.Module, path: str, parent: nn.Module) -> Iterator[Holder]:
     kind: type = type(module)
-    is_scripted = isinstance(module, torch.jit.ScriptModule)
-    if isinstance(module, _DropoutNd) or (is_scripted and re.search("Dropout|MultiheadAtt", str(module.original_name))):
+    if isinstance(module, _DropoutNd):
         yield Holder(path or "p", module, "p", parent)
     else:
         is_dropout_class = _is_rate_name(words(kind.__name__))
@@ -167,12 +173,9 @@ def _indirect_reads(kind: type) -> list[tuple[frozenset[str], tuple[str, ...]]]:
     for code in (code for method in _methods(kind) for code in _with_nested(method.__code__)):
         names = frozenset(code.co_names) | {text for text in code.co_consts if isinstance(text, str)}
         if rates := {text for text in names if "drop" in text and _is_rate_name(text)}:
-            keys = [
-                this.argval
-                for before, this in pairwise(dis.get_instructions(code))
-                if isinstance(this.argval, str) and this.argval in rates and _is_indirect(before, this)
-            ]
-            reads.append((names, tuple(keys)))
+            steps = list(dis.get_instructions(code))
+            mentions = [at for at, step in enumerate(steps) if isinstance(step.argval, str) and step.argval in rates]
+            reads.append((names, tuple(steps[at].argval for at in mentions if _is_indirect(*steps[at - 1 :]))))
     return [(names, keys) for names, keys in reads if keys]
 
 
@@ -213,10 +216,14 @@ def may_attend(module: nn.Module) -> bool:
     return any(any(_signs_of_attention(kind)) for kind in kinds)
 
 
-def _is_indirect(before: dis.Instruction, this: dis.Instruction) -> bool:
-    # Python 3.13 loads two locals in one instruction.
+def _is_indirect(before: dis.Instruction, this: dis.Instruction, *after: dis.Instruction) -> bool:
+    if this.opname == "LOAD_CONST":
+        # It is a key or an argument of `get`, unless it goes into a dict, as the keywords of a call may.
+        takers = (of for of in after if of.opname in ("CALL", "BUILD_MAP", "MAP_ADD") or of.argrepr == "[]")
+        return "MAP" not in next(takers, this).opname
+    # One instruction may load two locals.
     source = before.argval[-1] if isinstance(before.argval, tuple) and before.argval else before.argval
-    return this.opname == "LOAD_CONST" or (this.opname == "LOAD_ATTR" and source != "self")
+    return this.opname == "LOAD_ATTR" and source not in _HOLD_NO_CONFIG
 
 
 def _with_nested(code: CodeType) -> Iterator[CodeType]:

@@ -27,6 +27,7 @@ class OptimizerLink:
             raise InputError(f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}.")
         self._new_steps = 0
         self._knobs: list[str] = []
+        self._place: tuple[Schedule, Timeline, int]
         self.scheduled_lr: float | None = None
 
     @property
@@ -49,10 +50,20 @@ class OptimizerLink:
             )
 
     def attach(self) -> None:
-        self._hook = self.optimizer.register_step_post_hook(self._count_step)
+        hooks = self.optimizer._optimizer_step_pre_hooks
+        # An earlier scheduler of this optimizer has been replaced.
+        for key in [key for key, hook in hooks.items() if isinstance(getattr(hook, "__self__", None), OptimizerLink)]:
+            del hooks[key]
+        self._hooks = [
+            self.optimizer.register_step_pre_hook(self._set_groups),
+            self.optimizer.register_step_post_hook(self._count_step),
+        ]
+        # First, so that the user's hooks see the values that the step will use.
+        hooks.move_to_end(self._hooks[0].id, last=False)
 
     def detach(self) -> None:
-        self._hook.remove()
+        for hook in self._hooks:
+            hook.remove()
         for group in self.optimizer.param_groups:
             for name in self._knobs:
                 _write(group, name, group.get(f"initial_{name}", group[name]))
@@ -65,9 +76,18 @@ class OptimizerLink:
         return steps
 
     def apply(self, schedule: Schedule, timeline: Timeline, step: int) -> None:
-        """First values are kept in the groups, as torch's schedulers do, so that they survive a checkpoint."""
-        if not self._knobs:
+        if self._knobs:
+            self._place = schedule, timeline, step
+            self._set_groups()
+
+    def _set_groups(self, *_: Any) -> None:
+        """Again before each step, since another scheduler or a loaded checkpoint may have written to them meanwhile.
+
+        First values are kept in the groups, as torch's schedulers do, so that they survive a checkpoint.
+        """
+        if not self._knobs or torch.compiler.is_compiling():
             return
+        schedule, timeline, step = self._place
         stage, last = timeline.stage_at(step), min(step, timeline.n_steps - 1)
         length = timeline.length(stage)
         here = Step(stage, length, last + 0.5 - (timeline.end(stage) - length), (last + 0.5) / timeline.n_steps)

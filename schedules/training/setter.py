@@ -16,7 +16,6 @@ from torch import nn
 from torch._dynamo import config
 from torch._dynamo.callback import callback_handler
 from torch._functorch import config as autograd_config
-from torch._inductor import config as inductor_config
 from torch.utils.hooks import RemovableHandle
 
 from dropout_decay.base.errors import InputError
@@ -98,6 +97,7 @@ class RateSetter:
         # Each change since the last optimizer step: autograd's count of operations then, and the rates before it.
         self._changes: deque[tuple[int, Sequence[float]]] = deque(maxlen=_MOST_PENDING_CHANGES)
         self._watches: list[RemovableHandle] = []
+        self._lasting_watches: dict[nn.Module, RemovableHandle] = {}
         _setters.add(self)
 
     def set(self, rates: Sequence[float]) -> None:
@@ -112,6 +112,7 @@ class RateSetter:
             callback_handler.register_start_callback(_before_compiling)
 
     def restore(self) -> None:
+        self._watches += self._lasting_watches.values()
         self.stop_watching()
         _setters.discard(self)
         written = [group.value for group in self._groups]
@@ -130,12 +131,11 @@ class RateSetter:
         if not self._changes or self._changes[-1][0] != now:
             self._changes.append((now, self._rates))
         if not self._watches:
-            # Compiled code overlooks a module's first hook, but would be compiled again for each further one.
-            watch, is_overlooked = _Watch(self), config.skip_nnmodule_hook_guards
+            watch = _Watch(self)
             self._watches = [
                 module.register_forward_pre_hook(watch, prepend=True)
                 for module in self._modules
-                if not self._has_met_compiler or (is_overlooked and not module._forward_pre_hooks)
+                if not (self._has_met_compiler and _compiler_sees_hooks(module))
             ]
 
     def stop_watching(self) -> None:
@@ -154,8 +154,11 @@ class RateSetter:
 
     def prepare_to_compile(self) -> bool:
         """Whether its rates are new to the compiler."""
-        # The hooks would be compiled in, and their removal would then cost another graph.
+        # A hook that the compiler sees come or go costs another graph, so where it would see one, the hook stays.
         self.stop_watching()
+        for module in self._modules:
+            if module not in self._lasting_watches and _compiler_sees_hooks(module):
+                self._lasting_watches[module] = module.register_forward_pre_hook(_Watch(self), prepend=True)
         self._has_met_compiler = True
         for group in self._groups:
             # The compiler takes only a true float for a constant.
@@ -165,8 +168,13 @@ class RateSetter:
         return is_new
 
 
+def _compiler_sees_hooks(module: nn.Module) -> bool:
+    """Compiled code overlooks a new hook on a module that had none."""
+    return bool(module._forward_pre_hooks or module._forward_hooks) or not config.skip_nnmodule_hook_guards
+
+
 class _Watch:
-    """The hook is there only from a change of rate to the next optimizer step. A copy of it removes itself."""
+    """The hook is needed only from a change of rate to the next optimizer step. A copy of it removes itself."""
 
     def __init__(self, setter: RateSetter | None = None) -> None:
         self._setter = setter and ref(setter)
@@ -207,9 +215,6 @@ def _before_compiling(_: object) -> None:
     if not _setters:
         return
     check_memory_budget()
-    if torch.cuda.is_initialized() and torch.__version__ >= "2.13":  # type: ignore[no-untyped-call]
-        # The compiler's own CUDA generator can repeat a mask across groups of four channels (pytorch#198333).
-        inductor_config.fallback_random = True
     if changed := [setter for setter in _setters if setter.prepare_to_compile()]:
         _allow_graphs(_GRAPHS_PER_RATE)
         finalize(changed[0], _allow_graphs, -_GRAPHS_PER_RATE)

@@ -139,8 +139,7 @@ def _chosen(model: nn.Module, holders: list[Holder], include: Patterns | None, e
     holders = [holder for holder in holders if holder.name in chosen]
     if fixed := [holder.name for holder in holders if holder.is_fixed]:
         raise InputError(
-            f"TorchScript or a read-only config fixes the rate of {listed(fixed)}. "
-            "Use a plain module or a config that can change, or exclude it."
+            f"A read-only config fixes the rate of {listed(fixed)}. Use a config that can change, or exclude it."
         )
     return holders
 

@@ -1,6 +1,5 @@
 """One forward pass of a user's model on a few made-up tokens, recorded as a graph. It leaves no mark on the model."""
 
-import inspect
 import re
 import warnings
 from collections import Counter, OrderedDict
@@ -15,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from dropout_decay.schedules.training.discovery import Holder, is_attention, is_sharded, unwrapped
+from dropout_decay.schedules.training.discovery import Holder, is_attention, is_sharded, n_required_arguments, unwrapped
 
 _SHAPE = (2, 5)
 # A buffer larger than this holds quantised weights or a table, which a forward pass does not write to.
@@ -173,8 +172,7 @@ def _marked(holders: Sequence[Holder]) -> Iterator[dict[float, Holder]]:
 
 def _inputs(module: nn.Module, weight: Tensor) -> Iterator[list[Tensor]]:
     """Token ids, then vectors as wide as its first weights: one for each argument that it requires."""
-    parameters = inspect.signature(unwrapped(module).forward).parameters.values()
-    count = max(1, sum(of.default is of.empty and of.kind <= of.POSITIONAL_OR_KEYWORD for of in parameters))
+    count = max(1, n_required_arguments(unwrapped(module).forward))
     yield [torch.zeros(_SHAPE, dtype=torch.long, device=weight.device) for _ in range(count)]
     dtype = weight.dtype if weight.is_floating_point() else None
     widths = dict.fromkeys(size for of in islice(module.parameters(), 3) for size in reversed(of.shape))
@@ -187,7 +185,7 @@ def trace_forward(module: nn.Module, holders: Sequence[Holder]) -> Trace | Excep
     weights = list(module.parameters())
     if not weights or any(map(nn.parameter.is_lazy, weights)):
         return ValueError("it has no weights yet")
-    inner = [of for of in module.modules() if not isinstance(of, torch.jit.ScriptModule)]
+    inner = list(module.modules())
     is_of_sharded, device, errors = any(map(is_sharded, inner)), weights[0].device, []
     has_generator = device.type not in ("cpu", "meta")
     # Flash attention refuses float32, and counts on the trainer's autocast.

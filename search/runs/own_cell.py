@@ -14,6 +14,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from annotationlib import Format
 from pydantic import Field, model_validator
 
 from dropout_decay.base.code_fingerprint import code_fingerprint, leaving_fingerprint_alone, names_reached
@@ -167,7 +168,7 @@ class OwnCell(Cell):
 
 def _takes(function: Any, n_arguments: int) -> bool:
     try:
-        inspect.signature(function).bind(*range(n_arguments))
+        inspect.signature(function, annotation_format=Format.FORWARDREF).bind(*range(n_arguments))
     except (TypeError, ValueError):
         return False
     return True

@@ -28,6 +28,8 @@ from dropout_decay.search.settings import SearchSettings
 from dropout_decay.search.trials.storage import Storage, StoredStudy
 
 _FIRST_CONFIRMING_SEED = 501
+# A batch's last trial records what the callbacks then asked of the study.
+_QUEUED, _STOPPED_BY = "dropout_decay:queued", "dropout_decay:stopped_by"
 AnyTrial = optuna.Trial | FrozenTrial
 
 
@@ -109,6 +111,11 @@ class Search:
             )
         if self._own_sampler:
             self._replay()
+        asked = self.trials[-1].system_attrs if self.trials else {}
+        for values in asked.get(_QUEUED, ()):
+            self.study.enqueue_trial(values)
+        if asked.get(_STOPPED_BY) in self.settings.objects.callback_hashes:
+            self.study.stop()
         self._stored.show(self.trials)
         n_found = min(len(self.trials), self.settings.most_trials or 0) * len(self.settings.seeds)
         self.runner.progress.found_done(n_found * sum(cell.run_work for cell in self.cells))
@@ -167,8 +174,19 @@ class Search:
             self.row = replace(self.row, seconds=self.row.seconds + spent, last_batch_seconds=spent, winner=None)
             self.runner.ledger.add(self.row, *map(self._row_of, self.trials[done:]), overwrite=True)
             self._stored.show(self.trials)
-            for trial, callback in product(self.trials[done:], self.settings.objects.callbacks):
-                callback(self.study, deepcopy(trial))
+            self._call_back(self.trials[done:])
+
+    def _call_back(self, batch: Sequence[FrozenTrial]) -> None:
+        """A resumed search keeps the trials that callbacks queued, and stays stopped while it has that callback."""
+        objects, stopped_by = self.settings.objects, None
+        for trial, (callback, code) in product(batch, zip(objects.callbacks, objects.callback_hashes, strict=True)):
+            callback(self.study, deepcopy(trial))
+            stopped_by = stopped_by or (code if self.study.is_stopped else None)
+        queued = [of.system_attrs["fixed_params"] for of in self.study.get_trials(states=[TrialState.WAITING])]
+        if queued or stopped_by:
+            last = deepcopy(batch[-1])
+            last.system_attrs.update({_QUEUED: queued, _STOPPED_BY: stopped_by})
+            self.runner.ledger.add(self._row_of(last), overwrite=True)
 
     def name_winner(self) -> Program[FrozenTrial]:
         """The best of many trials owes its place partly to noise, so the leaders first run again on fresh seeds."""

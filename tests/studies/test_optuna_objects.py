@@ -57,6 +57,22 @@ def test_a_callback_can_queue_a_trial_and_stop_the_search(tmp_path):
         dd.run_search(STUDY, cells=[cell()], sampler=samplers.TPESampler(), output_dir=tmp_path)
 
 
+def test_a_resumed_search_keeps_what_its_callbacks_asked_for(tmp_path):
+    wanted = {f"rate_{number}": 0.25 for number in (1, 2, 3)}
+
+    def queue(study, trial):
+        if trial.number == 3:
+            study.enqueue_trial(wanted)
+
+    def trials(most):
+        callbacks = [queue, optuna.study.MaxTrialsCallback(most, states=[optuna.trial.TrialState.COMPLETE])]
+        report = dd.run_search(STUDY, cells=[cell()], sampler="random", callbacks=callbacks, output_dir=tmp_path)
+        return [trial.params for trial in report.study.trials if trial.state.is_finished()]
+
+    assert len(trials(4)) == len(trials(4)) == 4
+    assert (longer := trials(8))[4] == wanted and len(longer) == 8
+
+
 def test_a_grid_ends_when_it_is_exhausted(tmp_path):
     for _ in range(2):
         grid = samplers.GridSampler({f"rate_{number}": [0.1, 0.3] for number in (1, 2, 3)})

@@ -137,7 +137,7 @@ def test_a_function_that_appends_to_a_global_list_keeps_its_results(tmp_path):
 
 SCRIPT = """
 import dataclasses, functools, logging, sys, time, types, numpy, pandas, pydantic, torch
-import own_package.inner
+lazy import own_package.inner
 RATE, CONFIG, TOKENS, ARRAY, start = 0.1, {"width": 8}, torch.arange(5), numpy.ones(3), time.time()
 SPACE, ACT, TYPE, LOG = types.SimpleNamespace(offset=11), torch.nn.functional.gelu, torch.float32, logging.getLogger()
 DATA, FRAME = torch.utils.data.TensorDataset(torch.eye(12)), pandas.DataFrame({"a": [13], "b": ["text"]})
@@ -162,6 +162,8 @@ def helper(x): return helper(x - 1) * RATE
 def make(scale):
     def train(schedule, seed, options, extra=7):
         from own_package.late import stay
+        class Local:
+            size: int = 23
         print(slice(1).start, own_package.inner.go(), stay(), LOG, sys.stderr, unbound)
         print(PICK, SPACE, ACT, TYPE, DATA, FRAME)
         return [helper(n) for n in (Net, CONFIG, TOKENS, ARRAY, scale, Settings, LAYERS)]
@@ -178,12 +180,14 @@ FILES = {
 EDITS = [
     *[("0.1,", "0.2,"), ('": 8', '": 9'), ("(5)", "(6)"), ("ones", "zeros"), ("x + 1", "x + 2"), ("x - 1", "x // 1")],
     *[("=7", "=6"), ("(30)", "(31)"), ("=4", "=5"), ("gelu", "relu"), ("float32", "bfloat16"), ('"text"', '"next"')],
-    *[(str(number), "99") for number in (11, 12, 13, 14, 15, 16, 17, 18, 19, 21, 22)],
+    *[(str(number), "99") for number in (11, 12, 13, 14, 15, 16, 17, 18, 19, 21, 22, 23)],
     ("[ONE, ONE,", "[TWO, ONE,"),
 ]
 
 
-@pytest.mark.parametrize(("old", "new"), [*EDITS, ("RATE, C", "# a remark\n\nRATE, C")])
+@pytest.mark.parametrize(
+    ("old", "new"), [*EDITS, ("RATE, C", "# a remark" + "\n" * 300 + "RATE, C")], ids=lambda of: of[:11]
+)
 def test_the_fingerprint_follows_what_a_function_reaches_but_not_its_comments(tmp_path, monkeypatch, old, new):
     def fingerprint(folder, *edit):
         (folder / "own_package").mkdir(parents=True)
@@ -200,12 +204,13 @@ def test_the_fingerprint_follows_what_a_function_reaches_but_not_its_comments(tm
     assert (fingerprint(tmp_path / "a", old, new) == fingerprint(tmp_path / "b", "", "")) == ("remark" in new)
 
 
-def test_the_fingerprint_is_the_same_in_another_process(tmp_path):
+def test_the_fingerprint_is_the_same_in_another_process_and_after_a_lazy_import(tmp_path):
     (tmp_path / "own_package").mkdir()
-    ending = "from dropout_decay.base.code_fingerprint import code_fingerprint as of\nprint(of(train))"
-    for name, text in (FILES | {"script.py": SCRIPT + ending}).items():
+    ending = "from dropout_decay.base.code_fingerprint import code_fingerprint as of\nprint(of(train))\n"
+    for name, text in (FILES | {"script.py": SCRIPT + ending + "own_package.inner.go()\n" + ending}).items():
         (tmp_path / name).write_text(text)
-    assert len({subprocess.check_output([sys.executable, tmp_path / "script.py"]) for _ in range(2)}) == 1
+    first, second = (subprocess.check_output([sys.executable, tmp_path / "script.py"]).split() for _ in range(2))
+    assert first == second == [first[0]] * 2
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,11 @@ class ReadsNestedItem(Keeps):
         return functional.dropout(x, self.settings.block["resid_pdrop"])
 
 
+class ReadsAnotherSetting(Keeps):
+    def forward(self, x, **options):
+        return nn.functional.dropout(x * self.config.scale, self.dropout), dict(dropout=self.dropout, **options)
+
+
 class HomeMadeDropout(nn.Module):
     p = 0.1
 
@@ -61,6 +66,7 @@ class TupleConfig(NamedTuple):
         (nn.Sequential(HomeMadeDropout()), "0"),
         (ReadsConfig(config=SimpleNamespace(dropout=0.0, attention_dropout=0.1)), "config.dropout"),
         (ReadsConfig(config=FrozenConfig()), "config.dropout"),
+        (ReadsAnotherSetting(config=SimpleNamespace(dropout=0.1, scale=2), dropout=0.1), "dropout"),
         (ReadsNestedItem(settings=SimpleNamespace(block={"resid_pdrop": 0})), "settings.block.resid_pdrop"),
     ],
 )
@@ -119,9 +125,3 @@ def test_sites_are_told_from_names_or_by_the_user():
 def test_nothing_to_control_is_an_error(model, options, message):
     with pytest.raises(InputError, match=message):
         DropoutScheduler(model, [0.1], 1, **options)
-
-
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_a_scripted_dropout_is_refused_since_its_rate_is_a_constant():
-    with pytest.raises(InputError, match="TorchScript"):
-        DropoutScheduler(nn.Sequential(nn.Dropout(), torch.jit.script(nn.Dropout())), [0.1], 1)

@@ -1,4 +1,5 @@
 import json
+from operator import itemgetter
 from types import SimpleNamespace
 
 import numpy as np
@@ -80,6 +81,20 @@ def test_parameter_groups_keep_their_proportions_and_exemptions():
     optimizer = torch.optim.AdamW(groups, lr=1.0)
     DropoutScheduler(model, Schedule("s", (0.1,), lr=0.2, weight_decay=(0.3,)), 1, optimizer=optimizer)
     assert [(group["lr"], group["weight_decay"]) for group in optimizer.param_groups] == [(0.2, 0.3), (0.1, 0)]
+
+
+def test_whatever_else_writes_to_the_optimizer_its_step_uses_the_latest_schedulers_values():
+    model, used = small(), []
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1.0)
+    optimizer.register_step_pre_hook(lambda of, *_: used.append(itemgetter("lr", "weight_decay")(of.param_groups[0])))
+    halving, saved = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5), optimizer.state_dict()
+    for lr in (0.1, 0.2):
+        scheduler = DropoutScheduler(model, Schedule("s", (0.1,), lr=lr, weight_decay=(0.3,)), 9, optimizer=optimizer)
+    optimizer.step(), scheduler.step(), halving.step()
+    optimizer.step(), scheduler.step(), optimizer.load_state_dict(saved)
+    optimizer.step(), scheduler.remove()
+    optimizer.step()
+    assert used == [(0.2, 0.3)] * 3 + [(1.0, 0.01)]
 
 
 def test_with_an_optimizer_calls_between_its_steps_do_not_count():

@@ -102,6 +102,20 @@ def test_checkpointed_gradients_are_right_even_if_the_rate_changes_before_the_ba
     torch.testing.assert_close(*found)
 
 
+def test_checkpointed_gradients_are_right_after_something_else_has_been_compiled():
+    found = []
+    for model in (build("llama-sdpa"), use_checkpointing(build("llama-sdpa"))):
+        scheduler = DropoutScheduler(model, Schedule("s", (0.5, 0.1)), 1)
+        torch.compiler.reset(), scheduler.seek(1), scheduler.seek(0)
+        torch.compile(torch.sin, backend="eager")(torch.ones(1))
+        torch.manual_seed(1)
+        loss = loss_of(model)
+        scheduler.step(), loss.backward(), scheduler.remove()
+        found.append(gradients(model))
+        assert not any(module._forward_pre_hooks for module in model.modules())
+    torch.testing.assert_close(*found)
+
+
 @pytest.mark.parametrize("name", ["llama-sdpa", "opt-sdpa", "falcon-sdpa", "encoder", "nameless"])
 def test_the_model_is_saved_and_evaluated_as_before_and_the_scheduler_can_be_removed(name):
     def facts(model):
@@ -198,6 +212,15 @@ def test_a_model_without_attention_blocks_gets_nothing_added():
             return self.drop(x + self.inner(x)).softmax(-1)
 
     assert list(DropoutScheduler(Residual(), STEADY, 1).controlled) == ["drop"]
+
+
+class Annotated(Block):
+    def forward(self, x: OnlyForTypeCheckers):  # noqa: F821
+        return super().forward(x)
+
+
+def test_annotations_are_not_evaluated():
+    assert len(DropoutScheduler(Annotated("nameless"), STEADY, 1).sites) == 4
 
 
 class Fussy(Block):
