@@ -70,7 +70,7 @@ class SearchSettings(FamilyChoice):
     leaders: Count = 3
     leader_seeds: Positive = 2
     _objects: OptunaObjects | None = PrivateAttr(default=None)
-    _given_start: Schedule | None = PrivateAttr(default=None)
+    _given_starts: Sequence[Schedule] = PrivateAttr(default=())
 
     @model_validator(mode="after")
     def _start_loads(self) -> Self:
@@ -87,10 +87,14 @@ class SearchSettings(FamilyChoice):
         changed._objects = OptunaObjects(sampler, pruner, callbacks)
         return changed
 
-    def starting_at(self, schedule: Schedule) -> Self:
+    def starting_at(self, schedules: Sequence[Schedule]) -> Self:
+        """They are the first trials, and the search goes on about the best of them."""
         changed = self.model_copy()
-        changed._given_start = schedule
+        changed._given_starts = schedules
         return changed
+
+    def first_trials(self, stages: Sequence[Stage]) -> Sequence[Schedule]:
+        return self._given_starts or [self.start_schedule(stages)]
 
     @property
     def objects(self) -> OptunaObjects:
@@ -135,8 +139,8 @@ class SearchSettings(FamilyChoice):
         return load_formula("tuned").formula if self.space.is_joint and "tuned" in SHIPPED else None
 
     def start_schedule(self, stages: Sequence[Stage]) -> Schedule:
-        if self._given_start:
-            return self._given_start
+        if self._given_starts:
+            return self._given_starts[0]
         rates, has_own_rates = self.start_rates(stages), bool(self.start) or self.family == "fitted"
         if not (has_own_rates or grows(stages)):
             rates = [fmean(rates)] * len(rates)
@@ -150,8 +154,8 @@ class SearchSettings(FamilyChoice):
 
     def start_facts(self, stages: Sequence[Stage]) -> dict[str, Any]:
         """What a folder's search must keep to."""
-        if self._given_start:
-            return {"starting schedule": self._given_start.definition()}
+        if self._given_starts:
+            return {"starting schedules": [of.definition() for of in self._given_starts]}
         knobs = self._start_formula.knob_values(stages) if self._start_formula else {}
         return {"starting rates": self.start_rates(stages)} | {f"starting {name}": of for name, of in knobs.items()}
 

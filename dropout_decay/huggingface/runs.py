@@ -206,12 +206,14 @@ class TrainerRuns:
         # This also refuses a model whose sites cannot be found.
         own = [of.get() for of in Controlled(model, None, (), {}, True).holders]
         rates, n_steps = [round(fmean(map(float, own)), 6)] * n_stages, self.timeline.n_steps
+        # Half a step is as good as none, whereas a search would take 0 for a knob that is not set.
+        is_constant, half_a_step = "constant" in str(args.lr_scheduler_type).lower(), 0.5 / n_steps
         like_present = Schedule(
             "start",
             rates,
             lr=args.learning_rate,
-            warmup=min(1.0, args.get_warmup_steps(n_steps) / n_steps),
-            cooldown=0.0 if "constant" in str(args.lr_scheduler_type).lower() else 1.0,
+            warmup=min(1.0, max(half_a_step, args.get_warmup_steps(n_steps) / n_steps)),
+            cooldown=half_a_step if is_constant else 1.0,
             weight_decay=[args.weight_decay] * n_stages,
         )
         is_fine_tuning = bool(sign_of_fine_tuning(model))

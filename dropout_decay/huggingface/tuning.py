@@ -28,7 +28,10 @@ from dropout_decay.studies.displayable import Displayable
 
 _DEFAULT_TRIALS = 12
 # The factor by which the learning rate's range reaches beyond the rates that are known to be plausible.
-_LR_REACH = 10.0
+_LR_REACH = 20.0
+# With no better guess than the user's learning rate, the first trials take these multiples of it, since the sampler
+# searches only near the best that it knows.
+_LR_FACTORS = (0.4, 3, 10)
 # Adapters start from nothing, and usually want a rate this many times a whole model's.
 _ADAPTERS_LR = 4.0
 
@@ -49,21 +52,23 @@ class Tuning(Displayable, HasStudies):
     report: Path
 
 
-def _space(survey: Survey, cell: OwnCell) -> tuple[dict[str, Any], Schedule]:
-    """The fields of `[search]` that make the space, and the schedule to start from."""
+def _space(survey: Survey, cell: OwnCell) -> tuple[dict[str, Any], list[Schedule]]:
+    """The fields of `[search]` that make the space, and the first schedules to try."""
     present = start = survey.like_present
     if not survey.is_fine_tuning:
         start, _ = recipe_for(load_formula("tuned"), cell.stages, present.lr)
     low, high = sorted([present.lr, start.lr])
-    reach = _LR_REACH if low == high else math.sqrt(_LR_REACH)
+    reach, boost = _LR_REACH if low == high else math.sqrt(_LR_REACH), _ADAPTERS_LR if survey.is_mostly_frozen else 1
+    rates = [float(f"{low * boost * factor:.3g}") for factor in _LR_FACTORS if low == high]
     knobs = {
-        "lr": (low / reach, high * reach * (_ADAPTERS_LR if survey.is_mostly_frozen else 1)),
+        "lr": (low / reach, high * reach * boost),
         "warmup": (0.0, max(0.2, start.warmup)),
         "cooldown": (0.0, 1.0),
         "weight_decay": (0.0, max(1.0, 4 * max(start.weight_decay))),
     }
+    firsts = [start, *(Schedule("start", **start.definition() | {"lr": lr}) for lr in rates), present]
     highest = max(0.4 if survey.is_fine_tuning else 0.7, *start.dropout)
-    return {"family": "anchors", "options": {"rate": (0.0, highest)}, "knobs": knobs}, start
+    return {"family": "anchors", "options": {"rate": (0.0, highest)}, "knobs": knobs}, firsts
 
 
 def _with_space(study: Study, space: Mapping[str, Any], knobs: Mapping[str, Any]) -> Study:
@@ -109,11 +114,11 @@ def tune(
     runs = TrainerRuns(model_init, train_dataset, eval_dataset, args, data_collator, prefix_sizes, stage_steps, version)
     survey = runs.survey()
     cell = OwnCell(runs, **survey.facts)
-    space, start = _space(survey, cell)
+    space, firsts = _space(survey, cell)
     given = study if isinstance(study, Study) else Study(name="tune") if study is None else load_study(study)
     study, placement = resolve_search("search", _with_space(given, space, knobs or {}), settings, [cell])
     if not study.search.start:
-        study = study.replace(search=study.search.starting_at(start))
+        study = study.replace(search=study.search.starting_at(firsts))
 
     with open_search_job("tune", study, [cell], placement) as job:
         runner = job.runner

@@ -68,7 +68,9 @@ class Search:
         self.confirming_seeds = unused_seeds(settings.leader_seeds, _FIRST_CONFIRMING_SEED, settings.seeds)
         self._own_sampler, pruner = settings.objects.for_a_search()
         is_grid = settings.sampler == "grid" or isinstance(self._own_sampler, optuna.samplers.GridSampler)
-        self._planned = {} if is_grid else {0: self.space.nearest(self.start, self.stages)}
+        firsts = [] if is_grid else [self.space.nearest(of, self.stages) for of in settings.first_trials(self.stages)]
+        self._planned = dict(enumerate(values for at, values in enumerate(firsts) if values not in firsts[:at]))
+        self._n_first = len(self._planned)
 
         definitions = {runner.register(cell): cell.definition() for cell in cells}
         self.name = search_name(list(definitions), is_control=is_control)
@@ -164,6 +166,8 @@ class Search:
         while (done := len(self.trials)) < limit and self.row.seconds + self.row.last_batch_seconds < seconds:
             if self.study.is_stopped:
                 return
+            if self._n_first > 1 and (best := self.ranked(self._n_first)):
+                self.samplers = replace(self.samplers, centre=self.schedule(best[0], self.cells[0]))
             # Batches end at fixed trial numbers, so a resumed study asks what an unbroken one would.
             began, numbers = clock(), range(done, int(min(done - done % size + size, limit)))
             batch = list(map(self._ask, numbers))

@@ -1,43 +1,43 @@
-"""`tune` on distilgpt2 and a small fixed corpus, against the checkpoint's own dropout and the Trainer's defaults.
+"""The example of `tune` on distilgpt2 and a small fixed corpus, and then the same with LoRA.
 
-python tests/benchmarks/tune.py CORPUS.parquet OUTPUT_DIR full|lora
+python tests/benchmarks/tune.py CORPUS.parquet
+
+The control is the checkpoint's own dropout under the Trainer's default optimizer. The same command resumes.
 """
 
+import runpy
 import sys
-import time
+import tempfile
+from pathlib import Path
 
 import pandas as pd
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer, TrainingArguments
+from transformers import AutoModelForCausalLM
 
-from dropout_decay import Study
 from dropout_decay.huggingface import tune
 
-NAME, BLOCK, N_TRAINING, N_VALIDATION = "distilbert/distilgpt2", 32, 24, 32
+EXAMPLE, NAME, N_CHARACTERS = Path(__file__).parents[2] / "docs/examples/tune.py", "distilbert/distilgpt2", 9000
 
 
-def full():
-    return AutoModelForCausalLM.from_pretrained(NAME)
+def with_lora():
+    config = LoraConfig(task_type="CAUSAL_LM", target_modules=["c_attn"], fan_in_fan_out=True)
+    return get_peft_model(AutoModelForCausalLM.from_pretrained(NAME), config)
 
 
-def lora():
-    return get_peft_model(full(), LoraConfig(task_type="CAUSAL_LM", target_modules=["c_attn"], fan_in_fan_out=True))
+def show(name, result):
+    print(name, result.schedule, *result.notes, result.report, sep="\n")
+    print(result.frame()[["control_loss", "loss", "gain", "low", "high", "seeds", "verdict"]], flush=True)
 
 
-def main(path, output_dir, kind):
-    texts = pd.read_parquet(path).text[: N_TRAINING + N_VALIDATION].tolist()
-    # One example from each document, so that validation shares none with training.
-    blocks = [
-        ids[BLOCK : 2 * BLOCK] for ids in AutoTokenizer.from_pretrained(NAME)([of[:1000] for of in texts]).input_ids
-    ]
-    examples = [{"input_ids": block, "labels": block} for block in blocks if len(block) == BLOCK]
-    args = TrainingArguments(output_dir, per_device_train_batch_size=4, num_train_epochs=2, report_to="none")
-    study = Study(search={"trials": 8, "leaders": 0}, holdout={"seeds": [1001, 1002, 1003]})
-    start, model_init = time.process_time(), {"full": full, "lora": lora}[kind]
-    result = tune(model_init, examples[:N_TRAINING], examples[N_TRAINING:], args, study=study, output_dir=output_dir)
-    print(result.schedule)
-    print(result.frame()[["control", "control_loss", "loss", "gain", "low", "high", "verdict"]])
-    print(*result.notes, f"{result.report}, after {time.process_time() - start:.0f} s of CPU time", sep="\n")
+def main(path):
+    with tempfile.TemporaryDirectory() as folder:
+        text = Path(folder, "text.txt")
+        text.write_text("\n".join(pd.read_parquet(path).text[:100])[:N_CHARACTERS], encoding="utf-8")
+        sys.argv = [str(EXAMPLE), NAME, str(text)]
+        example = runpy.run_path(str(EXAMPLE))
+    training, validation = example["training"], example["validation"]
+    show(f"In full, on {sum(len(of['input_ids']) for of in training):,} tokens", example["result"])
+    show("With LoRA", tune(with_lora, training, validation, example["args"]))
 
 
 if __name__ == "__main__":

@@ -38,7 +38,8 @@ def test_adapters_on_a_checkpoint_go_from_a_search_to_a_report_and_a_callback(tm
 
     result = call(tmp_path / "one")
     (comparison,) = result.comparisons
-    assert (comparison.control, result.stages_trained, result.study.trials[0].params["lr"]) == ("present", 8, 1e-3)
+    assert (comparison.control, result.stages_trained) == ("present", 8)
+    assert [trial.params["lr"] for trial in result.study.trials] == [0.001, 0.0016, 0.012, 0.04]
     assert comparison.gain > 0
     assert "tiny-gpt2+adapters" in result.report.read_text(encoding="utf-8")
     assert dd.load_results(result.output_dir).comparisons.gain.tolist() == [comparison.gain]
