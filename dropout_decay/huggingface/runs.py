@@ -147,6 +147,7 @@ class TrainerRuns:
     def _trainer(self, seed: int) -> Iterator[Trainer]:
         with TemporaryDirectory(prefix="dropout-decay-") as folder, leaving_fingerprint_alone(self._containers):
             args = self._kind(**self._arguments | {"output_dir": folder, "seed": seed, "data_seed": seed})
+            args.dataloader_pin_memory &= args.device.type not in ("cpu", "mps")  # which would warn in every run
             set_seed(seed)
             given = {"model": self._new_model(), "train_dataset": self._train, "data_collator": self._collator}
             if self._prefixes:

@@ -190,7 +190,7 @@ def adapter_dropouts(model: nn.Module, clock: Clock) -> list[AdapterDropout]:
     return [
         AdapterDropout(f"{name}.{adapter}", module, adapter, clock)
         for name, module in named_modules(model)
-        if isinstance(module, nn.ModuleDict) and name.rpartition(".")[2] == "lora_dropout"
+        if isinstance(module, nn.ModuleDict) and name.endswith(("lora_dropout", "vera_dropout"))
         for adapter, dropout in module.items()
         if isinstance(dropout, nn.Identity | AdapterDropout)
     ]

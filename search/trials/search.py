@@ -41,6 +41,11 @@ class _StoppableStudy(optuna.Study):
     def stop(self) -> None:
         self.is_stopped = True
 
+    def take_sampler_state(self, other: optuna.Study) -> None:
+        """What a sampler keeps in a study and not in itself, such as its place in a sequence."""
+        for name, value in other._storage.get_study_system_attrs(other._study_id).items():
+            self._storage.set_study_system_attr(self._study_id, name, value)
+
 
 def _new_study(name: str, sampler: Any, pruner: Any) -> _StoppableStudy:
     storage = optuna.storages.InMemoryStorage()
@@ -128,10 +133,12 @@ class Search:
         for first in range(0, len(trials), size):
             earlier = _new_study(self.name, self._own_sampler, self.study.pruner)
             earlier.add_trials(trials[:first])
+            earlier.take_sampler_state(self.study)
             for trial in trials[first : first + size]:
                 if values := trial.system_attrs.get("fixed_params"):
                     earlier.enqueue_trial(values)
                 earlier.ask(self.samplers.distributions)
+            self.study.take_sampler_state(earlier)
         if isinstance(self._own_sampler, optuna.samplers.GridSampler) and self._own_sampler.is_exhausted(self.study):
             self.study.stop()
 

@@ -23,8 +23,9 @@ def seen_in(study):
     [
         (lambda: samplers.TPESampler(seed=1, n_startup_trials=6), pruners.HyperbandPruner),
         (lambda: samplers.CmaEsSampler(seed=1, popsize=4), pruners.NopPruner),
+        (lambda: samplers.QMCSampler(seed=1), pruners.MedianPruner),
     ],
-    ids=["tpe", "cmaes"],
+    ids=["tpe", "cmaes", "qmc"],
 )
 def test_a_resumed_search_has_an_unbroken_ones_trials(tmp_path, sampler, pruner):
     def run(name, train, callbacks=()):

@@ -2,7 +2,9 @@
 
 import json
 import math
+import runpy
 import shutil
+from pathlib import Path
 
 import cloudpickle
 import optuna
@@ -106,6 +108,19 @@ def test_a_branched_run_is_the_unbroken_one_whatever_the_cache_has_lost(tmp_path
     assert trained(real, schedules[2:3], cache, **facts) == (alone[2:3], 3)
     shutil.rmtree(cache.folder / "checkpoints")
     assert trained(real, schedules, cache, **facts) == (alone, 3)
+
+
+def test_the_example_shares_the_same_stages_on_a_worker(tmp_path):
+    example = runpy.run_path(str(Path(__file__).parents[2] / "docs/examples/own_stages.py"))
+    example["train"].__globals__["STAGE_STEPS"] = 2
+    cell = dd.OwnCell(example["train"], **FACTS)
+    study = dd.Study(search={"leaders": 0, "trials": 4, "batch": 1})
+    alone, shared = (
+        dd.run_search(study, cells=[cell], workers=workers, output_dir=tmp_path / name, cache_dir=tmp_path / name / "c")
+        for name, workers in [("alone", None), ("shared", 1)]
+    )
+    assert shared.stages_reused == alone.stages_reused > 0
+    assert [of.value for of in shared.study.trials] == pytest.approx([of.value for of in alone.study.trials])
 
 
 def test_a_diverged_run_ends_there(tmp_path):

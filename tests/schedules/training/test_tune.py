@@ -1,12 +1,18 @@
-import cloudpickle
+import runpy
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
 import pytest
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, Trainer, TrainingArguments, set_seed
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import Whitespace
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Trainer, TrainingArguments, set_seed
 
 import dropout_decay as dd
 from dropout_decay.huggingface import DropoutCallback, tune
-from dropout_decay.huggingface.runs import TrainerRuns
 from tests.schedules.training.support import TOKENS, build
 
 STUDY = dd.Study(search={"trials": 4, "leaders": 0}, holdout={"seeds": [1001, 1002]})
@@ -24,8 +30,13 @@ def small():
     return build("llama-sdpa")
 
 
-def test_adapters_on_a_checkpoint_go_from_a_search_to_a_report_and_a_callback(tmp_path):
-    build("gpt2-sdpa").save_pretrained(saved := tmp_path / "tiny-gpt2")
+@pytest.fixture
+def saved(tmp_path):
+    build("gpt2-sdpa").save_pretrained(folder := tmp_path / "tiny-gpt2")
+    return folder
+
+
+def test_adapters_on_a_checkpoint_go_from_a_search_to_a_report_and_a_callback(tmp_path, saved):
     training, n_built = Dataset.from_list([of | {"text": "unused"} for of in TRAINING]), []
 
     def model_init():
@@ -70,10 +81,33 @@ def test_a_model_from_scratch_is_searched_on_a_growing_corpus(tmp_path):
             tune(small, training, VALIDATION, args, **given)
 
 
-def test_the_runs_can_be_sent_to_a_worker(tmp_path):
-    runs = TrainerRuns(lambda trial: small(), TRAINING, VALIDATION, arguments(tmp_path), None, None, [1, 2], None)
-    schedule = dd.Schedule("s", [0.3, 0.1], lr=0.01)
-    assert cloudpickle.loads(cloudpickle.dumps(runs))(schedule, 1) == runs(schedule, 1) != runs(schedule, 2)
+def test_a_worker_finds_the_same_and_the_callback_keeps_the_stages_proportions(tmp_path, saved):
+    def search(name, **settings):
+        return tune(
+            lambda trial: AutoModelForCausalLM.from_pretrained(saved), TRAINING, VALIDATION, arguments(tmp_path),
+            stage_steps=[1, 3], study=STUDY, trials=2, output_dir=tmp_path / name, **settings,
+        )  # fmt: skip
+
+    alone, shared = search("alone"), search("shared", workers=1)
+    assert (shared.schedule, shared.comparisons[0].gain) == (alone.schedule, pytest.approx(alone.comparisons[0].gain))
+    assert list((shared.output_dir / "logs").iterdir())
+    callback = DropoutCallback(replace(shared, schedule=dd.Schedule("s", [0.3, 0.1])))
+    trainer = Trainer(small(), arguments(tmp_path, max_steps=8, logging_steps=1), None, TRAINING, callbacks=[callback])
+    trainer.train()
+    assert [line["dropout"] for line in trainer.state.log_history[:-1]] == [0.3] * 2 + [0.1] * 6
+
+
+def test_the_example_goes_from_a_text_to_a_report(tmp_path, saved, monkeypatch):
+    words = Tokenizer(WordLevel({word: number for number, word in enumerate("abcde")}, "a"))
+    words.pre_tokenizer = Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(saved)
+    (tmp_path / "text.txt").write_text("a b c d e " * 231)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["tune.py", str(saved), "text.txt"])
+    monkeypatch.setattr("dropout_decay.huggingface.tune", partial(tune, study=STUDY), raising=False)
+    result = runpy.run_path(str(Path(__file__).parents[3] / "docs/examples/tune.py"))["result"]
+    assert result.comparisons[0].gain > 0
+    assert result.report.is_file()
 
 
 MODEL = small()
