@@ -110,6 +110,7 @@ class RateSetter:
         # Checked each time, since `torch.compiler.reset` forgets callbacks.
         if _before_compiling not in callback_handler.start_callbacks:
             callback_handler.register_start_callback(_before_compiling)
+            callback_handler.register_end_callback(_after_compiling)
 
     def restore(self) -> None:
         self._watches += self._lasting_watches.values()
@@ -130,7 +131,10 @@ class RateSetter:
         now = torch._C._autograd._get_sequence_nr()
         if not self._changes or self._changes[-1][0] != now:
             self._changes.append((now, self._rates))
-        if not self._watches:
+        self.watch()
+
+    def watch(self) -> None:
+        if self._changes and not self._watches:
             watch = _Watch(self)
             self._watches = [
                 module.register_forward_pre_hook(watch, prepend=True)
@@ -141,6 +145,9 @@ class RateSetter:
     def stop_watching(self) -> None:
         """For when no backward pass is pending."""
         self._changes.clear()
+        self._remove_watches()
+
+    def _remove_watches(self) -> None:
         while self._watches:
             self._watches.pop().remove()
 
@@ -155,7 +162,7 @@ class RateSetter:
     def prepare_to_compile(self) -> bool:
         """Whether its rates are new to the compiler."""
         # A hook that the compiler sees come or go costs another graph, so where it would see one, the hook stays.
-        self.stop_watching()
+        self._remove_watches()
         for module in self._modules:
             if module not in self._lasting_watches and _compiler_sees_hooks(module):
                 self._lasting_watches[module] = module.register_forward_pre_hook(_Watch(self), prepend=True)
@@ -218,3 +225,8 @@ def _before_compiling(_: object) -> None:
     if changed := [setter for setter in _setters if setter.prepare_to_compile()]:
         _allow_graphs(_GRAPHS_PER_RATE)
         finalize(changed[0], _allow_graphs, -_GRAPHS_PER_RATE)
+
+
+def _after_compiling(_: object) -> None:
+    for setter in _setters:
+        setter.watch()

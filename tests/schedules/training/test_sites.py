@@ -102,15 +102,18 @@ def test_checkpointed_gradients_are_right_even_if_the_rate_changes_before_the_ba
     torch.testing.assert_close(*found)
 
 
-def test_checkpointed_gradients_are_right_after_something_else_has_been_compiled():
+@pytest.mark.parametrize("name", ["llama-sdpa", "nano"])
+def test_checkpointed_gradients_are_right_while_other_code_is_compiled(name):
     found = []
-    for model in (build("llama-sdpa"), use_checkpointing(build("llama-sdpa"))):
+    for model in (build(name), use_checkpointing(build(name))):
+        torch.compiler.reset()
         scheduler = DropoutScheduler(model, Schedule("s", (0.5, 0.1)), 1)
-        torch.compiler.reset(), scheduler.seek(1), scheduler.seek(0)
-        torch.compile(torch.sin, backend="eager")(torch.ones(1))
+        torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
         torch.manual_seed(1)
         loss = loss_of(model)
-        scheduler.step(), loss.backward(), scheduler.remove()
+        scheduler.step()
+        torch.compile(lambda x: x + 2, backend="eager")(torch.ones(1))
+        loss.backward(), scheduler.remove()
         found.append(gradients(model))
         assert not any(module._forward_pre_hooks for module in model.modules())
     torch.testing.assert_close(*found)
