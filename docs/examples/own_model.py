@@ -61,7 +61,10 @@ def cell(corpus, width, stage_steps):
 
 torch.set_num_threads(1)  # the model is too small to share among cores
 result = dd.calibrate(
-    dd.Study(search={"trials": 10, "leaders": 0}, holdout={"dropout_rates": [0.1, 0.3, 0.5], "selection_seeds": 1}),
+    dd.Study(
+        search={"trials": 10, "leaders": 0},
+        holdout={"dropout_rates": [0.1, 0.3, 0.5], "selection_seeds": 1, "seeds": [1001, 1002, 1003]},
+    ),
     cells=[cell("argparse", 32, 20), cell("argparse", 32, 40), cell("argparse", 64, 20)],
     holdout_cells=[cell("difflib", 48, 30)],
     output_dir="outputs/own-model",

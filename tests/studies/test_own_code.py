@@ -66,9 +66,11 @@ def test_a_calibration_finds_the_formula_planted_in_a_function(tmp_path):
     assert ([of.gain for of in again.comparisons], again.stages_trained) == ([of.gain for of in report.comparisons], 0)
 
 
-def test_the_example_trains_a_real_model_from_search_to_report(tmp_path):
-    printed = subprocess.check_output([sys.executable, EXAMPLES / "own_model.py"], cwd=tmp_path, text=True)
-    assert "best_static" in printed
+def test_the_example_trains_a_real_model_from_search_to_report(tmp_path, monkeypatch, capsys, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(EXAMPLES / "own_model.py"), run_name="__main__")
+    assert "best_static" in capsys.readouterr().out
     results = dd.load_results(tmp_path / "outputs/own-model")
     assert results.comparisons.is_holdout.all() and np.isfinite(results.comparisons.gain).all()
     assert "own_model.py" in (tmp_path / "outputs/own-model/report.html").read_text(encoding="utf-8")

@@ -1,5 +1,6 @@
 """One of the two processes that test_distributed.py starts. It saves what it saw."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -110,6 +111,7 @@ def refusal():
 
 
 if __name__ == "__main__":
+    gc.freeze()  # as in conftest.py
     folder, rank = Path(sys.argv[1]), int(os.environ["RANK"])
     distributed.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=2)
     seen = {"plain": plain_loop(rank), "counts": counts(), "refusal": refusal()}
