@@ -199,7 +199,7 @@ def names_reached(thing: object) -> tuple[set[str], set[str]]:
         is_long = isinstance(value, list) and len(value) > _LONGEST_LIST_OF_CODE
         return [] if is_long or hasattr(type(value), "__array__") else _parts(value)
 
-    names, modules = set(), set()
+    names, modules = set[str](), set[str]()
     for value, _ in _walk(thing, parts_of):
         if isinstance(value, CodeType):
             names.update(value.co_names)

@@ -66,7 +66,7 @@ def _space(survey: Survey, cell: OwnCell) -> tuple[dict[str, Any], list[Schedule
         "cooldown": (0.0, 1.0),
         "weight_decay": (0.0, max(1.0, 4 * max(start.weight_decay))),
     }
-    firsts = [start, *(Schedule("start", **start.definition() | {"lr": lr}) for lr in rates), present]
+    firsts = [start, *(Schedule("start", start.dropout, others=start.others, lr=lr) for lr in rates), present]
     highest = max(0.4 if survey.is_fine_tuning else 0.7, *start.dropout)
     return {"family": "anchors", "options": {"rate": (0.0, highest)}, "knobs": knobs}, firsts
 
@@ -135,5 +135,5 @@ def tune(
         job.record_notes(notes)
         counts: dict[str, Any] = {"stages_trained": runner.stages_trained, "stages_reused": runner.stages_reused}
         job.record_report("search.json", replace(found, comparisons=claim.comparisons, notes=notes, **counts))
-    paths = {"output_dir": job.folder, "report": job.folder / "report.html"}
+    paths: dict[str, Any] = {"output_dir": job.folder, "report": job.folder / "report.html"}
     return Tuning(winner, runs.timeline.lengths, claim.comparisons, found.studies, notes=notes, **counts | paths)

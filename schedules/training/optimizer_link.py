@@ -50,7 +50,7 @@ class OptimizerLink:
             )
 
     def attach(self) -> None:
-        hooks = self.optimizer._optimizer_step_pre_hooks
+        hooks: Any = self.optimizer._optimizer_step_pre_hooks
         # An earlier scheduler of this optimizer has been replaced.
         for key in [key for key, hook in hooks.items() if isinstance(getattr(hook, "__self__", None), OptimizerLink)]:
             del hooks[key]
