@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+lazy import huggingface_hub as hub
+
 from dropout_decay.base.errors import InputError
 
 
@@ -49,8 +51,6 @@ def fetch(download: Download, spare_folder: Path) -> Path:
 
     If the copy there is not the pinned one, the file is fetched into `spare_folder` instead.
     """
-    import huggingface_hub as hub
-
     repository, file, revision = download.repository, download.file, download.revision
     url = hub.hf_hub_url(repository, file, repo_type="dataset", revision=revision)
     by_hand = f"fetch {url} ({download.size:,} bytes) elsewhere and pass it with --corpus {Path(file).name}"

@@ -6,6 +6,10 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+lazy import numpy as np
+
+lazy from dropout_decay.data.tokens.leaks import hash_runs
+
 MAX_HASHES = 50_000
 # Long enough that headings, stock phrases and most quotations do not count as shared text.
 PASSAGE_CHARACTERS = 200
@@ -91,9 +95,5 @@ def _unspaced_passages(paragraph: str) -> list[int]:
     letters = re.sub(r"[\W_]+", "", paragraph)
     if len(letters) < UNSPACED_PASSAGE_LETTERS or len(set(letters)) < 3:
         return []
-    import numpy as np
-
-    from dropout_decay.data.tokens.leaks import hash_runs
-
     hashes = hash_runs(np.frombuffer(letters.encode("utf-32-le", "replace"), "<u4"), UNSPACED_PASSAGE_LETTERS)
     return [int(hashes.min()), *hashes[hashes >> np.uint64(32) & np.uint64(15) == 0].tolist()]

@@ -32,7 +32,7 @@ class Source:
     """Which corpus this is. It stays the same when the text is edited."""
     version: str
     """Changes whenever the text may have."""
-    read: Callable[[], Generator[Keyed, None, None]]
+    read: Callable[[], Generator[Keyed]]
     holds_tokens: bool = False
     notes: dict[str, str] = field(default_factory=dict)
     """What reading has passed over so far, by its kind."""
@@ -47,7 +47,7 @@ def locate(corpus: Corpus, cache_dir: Path, vocab_size: int) -> Source:
         return Source([name, str(folder)], sys.version, lambda: keyed_pieces(built_in_documents(name, folder)))
     download = DOWNLOADS[name]
 
-    def read() -> Generator[Keyed, None, None]:
+    def read() -> Generator[Keyed]:
         documents = DocumentReader(Corpus((name,))).read(Part(fetch(download, cache_dir / DOWNLOADS_FOLDER)))
         return keyed_pieces(islice(documents, download.max_rows))
 
@@ -63,7 +63,7 @@ def _own_files(corpus: Corpus, vocab_size: int) -> Source:
     if len(holds_tokens) > 1:
         raise InputError(f"{', '.join(corpus.sources)} has both text and token files. Give one kind.")
 
-    def read() -> Generator[Keyed, None, None]:
+    def read() -> Generator[Keyed]:
         if True in holds_tokens:
             return _token_pieces(files, corpus, vocab_size, notes)
         return keyed_pieces(_documents(files, corpus, notes))
@@ -101,9 +101,7 @@ def _documents(files: Sequence[Path], corpus: Corpus, notes: dict[str, str]) -> 
                 notes["empty"] = f"Skipped {reader.n_empty_rows:,} row(s) without text."
 
 
-def _token_pieces(
-    files: Sequence[Path], corpus: Corpus, vocab_size: int, notes: dict[str, str]
-) -> Generator[Keyed, None, None]:
+def _token_pieces(files: Sequence[Path], corpus: Corpus, vocab_size: int, notes: dict[str, str]) -> Generator[Keyed]:
     """The files are one stream, so how it was sharded does not matter."""
     total, stride = sum(path.stat().st_size for path in files), 1
     if total > discovery.MOST_BYTES_READ_WHOLE and not corpus.keep_order:

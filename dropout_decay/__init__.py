@@ -1,7 +1,5 @@
 """Find dropout schedules for language models trained on a growing corpus."""
 
-from typing import TYPE_CHECKING
-
 from dropout_decay.api import (
     cache,
     calibrate,
@@ -31,9 +29,7 @@ from dropout_decay.schedules.training.plan import ExtrapolationWarning
 from dropout_decay.schedules.training.sampler import ExpandingPrefixSampler
 from dropout_decay.schedules.training.scheduler import DropoutScheduler
 from dropout_decay.studies.config.study import Study, load_study
-
-if TYPE_CHECKING:
-    from dropout_decay.search.runs.own_cell import OwnCell
+lazy from dropout_decay.search.runs.own_cell import OwnCell
 
 __all__ = [
     "DropoutScheduler",
@@ -71,12 +67,3 @@ __all__ = [
     "status",
     "worker",
 ]
-
-
-def __getattr__(name: str) -> object:
-    # It needs numpy, for which commands that only print should not wait.
-    if name != "OwnCell":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from dropout_decay.search.runs.own_cell import OwnCell
-
-    return OwnCell

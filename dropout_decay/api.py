@@ -5,11 +5,11 @@ laid over the study, which is a preset's name, a TOML file or a `Study`. Heavy i
 needed, so that the commands that do not train answer at once.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy import optuna
 
 from dropout_decay.base.errors import InputError
 from dropout_decay.model.protocol import LENGTHS
@@ -17,22 +17,24 @@ from dropout_decay.schedules.formula.frozen import load_formula
 from dropout_decay.studies.commands.schedule import ScheduleReport, rates_for
 from dropout_decay.studies.config.overrides import Command, Resolved, StudySource, resolve
 from dropout_decay.studies.config.placement import check_own_cells
-
-if TYPE_CHECKING:
-    from dropout_decay.search.runs.own_cell import OwnCell
-    from dropout_decay.studies.commands.cache import CacheReport
-    from dropout_decay.studies.commands.calibrate import CalibrationReport
-    from dropout_decay.studies.commands.doctor import Diagnosis
-    from dropout_decay.studies.commands.fit import FitReport
-    from dropout_decay.studies.commands.holdout import HoldoutReport
-    from dropout_decay.studies.commands.prepare import PrepareReport
-    from dropout_decay.studies.commands.report import ReportFiles
-    from dropout_decay.studies.commands.run import RunReport
-    from dropout_decay.studies.commands.search import SearchReport
-    from dropout_decay.studies.commands.status import Status
-    from dropout_decay.studies.commands.worker import WorkerReport
-    from dropout_decay.studies.dry_run import Estimate
-    from dropout_decay.studies.frames import Results
+lazy from dropout_decay.search.fit.sweeps import TableLayout
+lazy from dropout_decay.search.runs.own_cell import OwnCell
+lazy from dropout_decay.studies import frames
+lazy from dropout_decay.studies.claims.candidates import load_candidates
+lazy from dropout_decay.studies.commands.cache import CacheReport, survey_cache
+lazy from dropout_decay.studies.commands.calibrate import CalibrationReport, run_calibration
+lazy from dropout_decay.studies.commands.dashboard import serve
+lazy from dropout_decay.studies.commands.doctor import Diagnosis, diagnose
+lazy from dropout_decay.studies.commands.fit import FitReport, run_fit
+lazy from dropout_decay.studies.commands.holdout import HoldoutReport, run_holdout
+lazy from dropout_decay.studies.commands.prepare import PrepareReport, prepare_corpus
+lazy from dropout_decay.studies.commands.report import ReportFiles, write_report
+lazy from dropout_decay.studies.commands.run import RunReport, run_experiment
+lazy from dropout_decay.studies.commands.search import SearchReport, search_cells
+lazy from dropout_decay.studies.commands.status import Status, read_status
+lazy from dropout_decay.studies.commands.worker import WorkerReport, join
+lazy from dropout_decay.studies.dry_run import Estimate, estimate
+lazy from dropout_decay.studies.frames import Results
 
 
 def _listed(given: Any) -> list[Any]:
@@ -55,8 +57,6 @@ def resolve_search(
     given = {name: of for name in ("sampler", "pruner") if not isinstance(of := settings.get(name), str | None)}
     flags = {name: of for name, of in settings.items() if name not in (*given, "pruner", "callbacks")}
     resolved, callbacks = _resolve(command, study, flags, *own_cells), settings.get("callbacks") or ()
-    import optuna
-
     for name, kind in {"sampler": optuna.samplers.BaseSampler, "pruner": optuna.pruners.BasePruner}.items():
         if name in given and not isinstance(given[name], kind):
             raise InputError(f"{name} is a name, or an instance of Optuna's {kind.__name__}, not {given[name]!r}.")
@@ -91,8 +91,6 @@ def calibrate(
     It takes Optuna's objects as `run_search` does.
     """
     resolved = resolve_search("calibrate", study, settings, cells, holdout_cells)
-    from dropout_decay.studies.commands.calibrate import run_calibration
-
     return run_calibration(*resolved, cells, holdout_cells or ())
 
 
@@ -104,8 +102,6 @@ def run_search(
     `sampler` and `pruner` may be Optuna's objects, and `callbacks` are those of `optuna.Study.optimize`.
     """
     resolved = resolve_search("search", study, settings, cells)
-    from dropout_decay.studies.commands.search import search_cells
-
     return search_cells(*resolved, cells)
 
 
@@ -120,9 +116,6 @@ def fit(
     sizes: Any = (),
 ) -> FitReport:
     """Regress a formula on output folders or results tables, and freeze it at `out`."""
-    from dropout_decay.search.fit.sweeps import TableLayout
-    from dropout_decay.studies.commands.fit import run_fit
-
     paths = [Path(source).expanduser() for source in _listed(sources)]
     return run_fit(
         paths, Path(out).expanduser(), TableLayout(encoding=encoding, columns=columns, sizes=sizes), forms, knobs
@@ -138,19 +131,13 @@ def holdout(
     list of rates.
     """
     resolved = _resolve("holdout", study, settings, cells)
-    from dropout_decay.studies.claims.candidates import load_candidates
-
     candidates = load_candidates(formula, resolved.study)
-    from dropout_decay.studies.commands.holdout import run_holdout
-
     return run_holdout(candidates, *resolved, cells)
 
 
 def run(study: StudySource | None = None, **settings: Any) -> RunReport:
     """Train given schedules, for each model and seed."""
     resolved = resolve("run", study, **settings)
-    from dropout_decay.studies.commands.run import run_experiment
-
     return run_experiment(*resolved)
 
 
@@ -165,9 +152,6 @@ def dry_run(
     if (command == "holdout") != (formula is not None):
         raise InputError("A holdout takes a formula, and the other commands do not.")
     resolved = resolve(command, study, **settings)
-    from dropout_decay.studies.claims.candidates import load_candidates
-    from dropout_decay.studies.dry_run import estimate
-
     return estimate(command, *resolved, [] if formula is None else load_candidates(formula, resolved.study))
 
 
@@ -191,55 +175,39 @@ def schedule(
 
 def prepare(study: StudySource | None = None, *, allow_short_corpus: bool = False, **settings: Any) -> PrepareReport:
     """Build a token cache."""
-    from dropout_decay.studies.commands.prepare import prepare_corpus
-
     return prepare_corpus(*resolve("run", study, **settings), allow_short_corpus)
 
 
 def worker(output_dir: str | Path | None = None, **settings: Any) -> WorkerReport:
     """Train a job's runs until it ends."""
-    from dropout_decay.studies.commands.worker import join
-
     return join(output_dir, **settings)
 
 
 def cache(*, cache_dir: str | Path | None = None, trim: float | None = None) -> CacheReport:
     """What the cache folder holds, after evicting checkpoints down to `trim` GiB."""
-    from dropout_decay.studies.commands.cache import survey_cache
-
     return survey_cache(Path(cache_dir) if cache_dir else None, trim)
 
 
 def report(output_dir: str | Path, *, export: Sequence[str] | str = ()) -> ReportFiles:
     """Write `report.html` for an output folder, finished or not, and its figures and tables in `export`'s formats."""
-    from dropout_decay.studies.commands.report import write_report
-
     return write_report(Path(output_dir).expanduser(), _listed(export))
 
 
 def load_results(output_dir: str | Path) -> Results:
     """An output folder as pandas frames."""
-    from dropout_decay.studies import frames
-
     return frames.load_results(Path(output_dir).expanduser())
 
 
 def status(output_dir: str | Path) -> Status:
     """What an output folder holds so far."""
-    from dropout_decay.studies.commands.status import read_status
-
     return read_status(Path(output_dir).expanduser())
 
 
 def dashboard(output_dir: str | Path, *, port: int = 8080, storage: str | None = None) -> None:
     """Serve optuna-dashboard on loopback until interrupted. Port 0 takes any free one."""
-    from dropout_decay.studies.commands.dashboard import serve
-
     serve(Path(output_dir).expanduser(), port, storage)
 
 
 def doctor(*, device: str = "auto", precision: str = "auto") -> Diagnosis:
     """Check a device against the CPU, and time it beside a plain loop."""
-    from dropout_decay.studies.commands.doctor import diagnose
-
     return diagnose(device, precision)

@@ -1,16 +1,16 @@
 """Everything about a run but its corpus, schedule and seed, and the windows of tokens that its losses are taken on."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_serializer, model_validator
+lazy import numpy as np
+lazy from numpy.typing import NDArray
 
 from dropout_decay.base.errors import InputError
 from dropout_decay.base.files import content_hash
@@ -18,10 +18,6 @@ from dropout_decay.base.record import Record, Whole
 from dropout_decay.schedules.knobs import Step, applied_knobs
 from dropout_decay.schedules.schedule import Schedule, Stage
 from dropout_decay.schedules.timeline import Timeline
-
-if TYPE_CHECKING:  # commands that only print should not wait for numpy
-    import numpy as np
-    from numpy.typing import NDArray
 
 _FIRST_FIELDS = (
     *("model", "stream_token_caps", "stage_steps", "batch_size", "block_size", "vocab_size", "val_tokens", "lr"),
@@ -231,8 +227,6 @@ class Protocol(Record):
 
     def knob_values(self, schedule: Schedule, stage: int) -> dict[str, NDArray[np.float64]]:
         """Each applied knob at each step of a stage. This is all that the trainer and the cache know of a schedule."""
-        import numpy as np
-
         midpoints = np.arange(length := self.timeline.length(stage)) + 0.5
         steps = Step(stage, length, midpoints, (self.steps_before(stage) + midpoints) / self.n_steps)
         values = {of.name: of.at_step(schedule, steps, getattr(self, of.name, None)) for of in applied_knobs()}
@@ -246,8 +240,6 @@ class Protocol(Record):
 
 def spread_windows(protocol: Protocol, region: range, n_batches: int) -> NDArray[np.int64]:
     """[n_batches, batch size] starts of windows spread evenly across `region`, and wholly inside it."""
-    import numpy as np
-
     last = region.stop - protocol.block_size - 1
     starts = np.linspace(region.start, last, n_batches * protocol.batch_size).astype(np.int64)
     return starts.reshape(n_batches, protocol.batch_size)

@@ -35,7 +35,7 @@ class Losses:
     trace: tuple[TracePoint, ...]
 
     @classmethod
-    def join(cls, parts: Sequence["Losses"]) -> "Losses":
+    def join(cls, parts: Sequence[Losses]) -> Losses:
         """Of consecutive stages."""
         return cls(
             val=tuple(loss for part in parts for loss in part.val),
@@ -45,7 +45,7 @@ class Losses:
         )
 
     @classmethod
-    def from_json(cls, text: str) -> "Losses":
+    def from_json(cls, text: str) -> Losses:
         stored = json.loads(text)
         trace = tuple(TracePoint(*point) for point in stored["trace"])
         return cls(tuple(stored["val"]), tuple(stored["train"]), stored["claim"], trace)

@@ -82,7 +82,7 @@ def _train_stage(stack: Stack, runs: Sequence[Run], stage: int, advance: Advance
             traced += map(loss_on, at_trace_points)
         advance(len(runs))
     return [
-        Losses((val,), (train,), claim, tuple(map(TracePoint, trace_steps, trace[::2], trace[1::2])))
+        Losses((val,), (train,), claim, tuple(map(TracePoint, trace_steps, trace[::2], trace[1::2], strict=True)))
         for val, train, claim, *trace in torch.stack([*map(loss_on, at_end), *traced], 1).tolist()
     ]
 

@@ -4,8 +4,6 @@ Study files, search spaces, the trainer, cache keys, results tables, reports and
 table. To add a knob, add a row here, and apply its values in `Stack._plan`.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -104,11 +102,11 @@ KNOBS = {
         # The climb inside each stage: at 1 the rate goes from 0 to twice its mean, and at -1 the other way.
         Knob("ramp", 0.0, -1, 1, modifies="dropout", curvature=0.01),
         Knob("sites", (1.0,) * len(SITES), 0, parts=SITES, modifies="dropout", curvature=0.005),
-        Knob("lr", None, 0, is_log_scaled=True, curve=_warmed_and_cooled, least=1e-12, factor=1.5, curvature=0.2),
+        Knob("lr", None, 0, is_log_scaled=True, curve=_warmed_and_cooled, least=1e-12, factor=1.5, curvature=0.12),
         # The shares of the run over which the learning rate rises from 0 and falls to 0.
         Knob("warmup", 0.0, 0, 1, modifies="lr", least=0.003, factor=3, curvature=0.01),
         Knob("cooldown", 0.0, 0, 1, modifies="lr", least=0.02, curvature=0.05),
-        Knob("weight_decay", None, 0, by_stage=True, least=0.01, curvature=0.1),
+        Knob("weight_decay", None, 0, by_stage=True, least=0.01, curvature=0.14),
     )
 }
 

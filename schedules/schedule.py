@@ -99,7 +99,7 @@ class Schedule:
         return f"Schedule({self.name!r}, {', '.join(f'{key}={value!r}' for key, value in self.definition().items())})"
 
     @classmethod
-    def static(cls, rate: float, n_stages: int) -> "Schedule":
+    def static(cls, rate: float, n_stages: int) -> Schedule:
         return cls(f"static_{rate:.10g}", (rate,) * n_stages)
 
     def definition(self, n_stages: int | None = None) -> dict[str, Any]:

@@ -142,7 +142,7 @@ class Space:
             values = {name: bounds[end] for name, bounds in self.ranges(stages).items()}
             self.schedule(f"{self.family.name} at its {side} ends", values, stages).check_stages(len(stages))
 
-    def static_control(self, stages: Sequence[Stage]) -> "Space":
+    def static_control(self, stages: Sequence[Stage]) -> Space:
         """The same knobs to tune, but with one value of each for the whole run."""
         flat = {
             name: choice.replace(family="static", options={"rate": choice.chosen.reach(stages)})

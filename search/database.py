@@ -42,7 +42,7 @@ class Database:
     def of_server(cls, text: str) -> Self:
         try:
             url = make_url(text)
-        except (exc.ArgumentError, ValueError):
+        except exc.ArgumentError, ValueError:
             raise InputError(f"--storage is not a database URL. Write {_EXAMPLE}.") from None
         if url.get_backend_name() not in ("postgresql", "postgres"):
             raise InputError(

@@ -14,7 +14,7 @@ from dropout_decay.base.code_fingerprint import code_fingerprint
 from dropout_decay.base.errors import InputError
 from dropout_decay.model.protocol import Count, Positive, Seed, Seeds
 from dropout_decay.schedules.families import OWN_FAMILIES
-from dropout_decay.schedules.formula.frozen import SHIPPED, load_formula
+from dropout_decay.schedules.formula.frozen import load_formula
 from dropout_decay.schedules.formula.terms import Formula
 from dropout_decay.schedules.schedule import Schedule, Stage, grows
 from dropout_decay.schedules.space import FamilyChoice, KnobSettings, Space
@@ -51,7 +51,7 @@ class OptunaObjects:
 def _copied(thing: Any) -> Any:
     try:
         return copy.deepcopy(thing)
-    except (TypeError, RuntimeError):  # it holds a lock, a connection or the like
+    except TypeError, RuntimeError:  # it holds a lock, a connection or the like
         return thing
 
 
@@ -136,7 +136,7 @@ class SearchSettings(FamilyChoice):
         """Where the knobs other than dropout start."""
         if self._start_formula and self._start_formula.knobs:
             return self._start_formula
-        return load_formula("tuned").formula if self.space.is_joint and "tuned" in SHIPPED else None
+        return load_formula("tuned").formula if self.space.is_joint else None
 
     def start_schedule(self, stages: Sequence[Stage]) -> Schedule:
         if self._given_starts:

@@ -1,19 +1,14 @@
 """A command's result as strict JSON, or in a notebook. pandas is imported only when a frame is asked for."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterator, Mapping
 from html import escape
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, get_args
 
 from pydantic import BaseModel, TypeAdapter
+lazy import pandas as pd
 
 from dropout_decay.base.errors import InputError, suggestion
-
-if TYPE_CHECKING:
-    import pandas as pd
-
 
 _MOST_ROWS_SHOWN = 30
 # Jupyter typesets whatever lies between dollar signs, except inside these classes.
@@ -44,8 +39,6 @@ def _row(record: object) -> dict[str, Any]:
 
 
 def _as_frame(value: Any, annotation: Any) -> pd.DataFrame | None:
-    import pandas as pd
-
     if isinstance(value, Mapping) and value and all(map(_is_record, value.values())):
         return pd.DataFrame([{"name": name, **_row(record)} for name, record in value.items()])
     if isinstance(value, list | tuple) and value and all(map(_is_record, value)):
@@ -85,8 +78,6 @@ class Displayable:
 
     def frame(self, field: str | None = None) -> pd.DataFrame:
         """One table, by default the first. A report with no table is a single row."""
-        import pandas as pd
-
         frames = self._frames()
         if field is None:
             return next(iter(frames.values()), pd.DataFrame([_row(self)]))

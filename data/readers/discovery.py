@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+lazy import pyarrow.parquet
+
 from dropout_decay.base.errors import InputError, suggestion
 from dropout_decay.data.corpus import NAMED_CORPORA
 from dropout_decay.data.readers.documents import PLAIN_TEXT, Part
@@ -85,8 +87,6 @@ def _parts_of(path: Path, most_bytes: int, encoding: str) -> Iterator[Part]:
     size, suffix = path.stat().st_size, format_suffix(path)
     can_seek = size > most_bytes and not is_compressed(path)
     if can_seek and suffix in PARQUET:
-        import pyarrow.parquet
-
         try:
             n_groups = pyarrow.parquet.read_metadata(path).num_row_groups
         except pyarrow.ArrowException as error:

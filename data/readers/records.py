@@ -9,6 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
+lazy import pyarrow
+lazy import pyarrow.ipc
+lazy import pyarrow.parquet
+
 from dropout_decay.base.errors import InputError
 from dropout_decay.data.readers.delimited import Delimited, HeaderNotFoundError, open_delimited
 from dropout_decay.data.readers.streams import (
@@ -77,8 +81,6 @@ def open_table(path: Path, stream: IO[bytes], encoding: str, wanted: Wanted) -> 
 
 @contextmanager
 def _open_parquet(path: Path, stream: IO[bytes]) -> Iterator[Any]:
-    import pyarrow.parquet
-
     # These settings read page by page. The defaults load a whole row group's column.
     read = partial(pyarrow.parquet.ParquetFile, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
     if not is_compressed(path):
@@ -95,8 +97,6 @@ def _open_parquet(path: Path, stream: IO[bytes]) -> Iterator[Any]:
 
 
 def _open_arrow(stream: IO[bytes]) -> tuple[list[str], Iterable[Any]]:
-    import pyarrow.ipc
-
     # Arrow has a file format, which Feather uses, and a stream format, which `datasets` uses.
     is_file = stream.read(6) == b"ARROW1"
     stream.seek(0)
@@ -108,8 +108,6 @@ def columnar_batches(
     path: Path, stream: IO[bytes], wanted: Wanted, *, whole_rows: bool = False, row_group: int | None = None
 ) -> Iterator[Any]:
     """Small record batches of a Parquet or Arrow file, with the wanted columns alone unless `whole_rows`."""
-    import pyarrow
-
     try:
         if format_suffix(path) in PARQUET:
             with _open_parquet(path, stream) as file:

@@ -3,8 +3,8 @@
 import bz2
 import io
 import lzma
-import sys
 from collections.abc import Callable, Iterator
+from compression import zstd
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -12,11 +12,6 @@ from typing import IO, Any
 from isal import igzip, isal_zlib
 
 from dropout_decay.base.errors import InputError
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 _GzipError: type[Exception] = isal_zlib.error  # type: ignore[assignment]  # its stub has it as an instance
 MAX_ROW_CHARACTERS = 1 << 26

@@ -1,15 +1,12 @@
 """Files of token ids: NumPy's, nanoGPT's bare ones, and llm.c's with their header."""
 
-from __future__ import annotations
-
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+lazy import numpy as np
 
 from dropout_decay.base.errors import InputError
 from dropout_decay.data.readers.streams import damaged, is_compressed, open_bytes
-
-if TYPE_CHECKING:
-    from dropout_decay.data.tokens.tokenizer import Tokens
+lazy from dropout_decay.data.tokens.tokenizer import Tokens
 
 TOKEN_FILES = (".bin", ".npy")
 # llm.c's header is 256 int32: a magic number, a version and the count. These are its GPT-2 and Llama 3 layouts.
@@ -19,8 +16,6 @@ _LLM_C_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 
 def map_tokens(path: Path) -> Tokens:
     """The file's ids as one flat array, mapped and not read."""
-    import numpy as np
-
     if is_compressed(path):
         raise InputError(f"{path} is a compressed token file. Unpack it, and give the result.")
     with open_bytes(path) as file:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
+lazy from filelock import FileLock
 
 from dropout_decay.base.errors import InputError
 from dropout_decay.base.files import content_hash
@@ -30,6 +31,7 @@ from dropout_decay.data.tokens.store import (
     write_folder,
 )
 from dropout_decay.data.tokens.tokenizer import MAX_VOCAB_SIZE, MIN_VOCAB_SIZE, Tokenizer
+lazy from dropout_decay.base.progress import token_progress
 
 _DECODE_BLOCK_TOKENS = 1 << 19
 
@@ -231,10 +233,6 @@ def _read_if_current(folder: Path, source: Source, sizes: _Sizes) -> TokenizedCo
 
 
 def _build(folder: Path, corpus: Corpus, source: Source, tokenizer: Tokenizer | None, sizes: _Sizes) -> TokenizedCorpus:
-    from filelock import FileLock
-
-    from dropout_decay.base.progress import token_progress
-
     vocab_size, total = sizes.vocab_size, sizes.train_tokens + sizes.val_tokens
     if source.holds_tokens:
         tokenizer = tokenizer or Tokenizer.of_bare_ids(vocab_size)

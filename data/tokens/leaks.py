@@ -69,7 +69,7 @@ class RunFinder:
             first, last = (start + np.searchsorted(ends, chosen + reach, "right") for reach in (0, RUN_LETTERS - 1))
             yield Runs(hashes[chosen] * np.uint64(_MULTIPLIER), first, last)
 
-    def passages(self, tokens: Tokens) -> "Passages":
+    def passages(self, tokens: Tokens) -> Passages:
         return Passages(self, np.concatenate([np.empty(0, np.uint64), *(runs.hashes for runs in self.runs(tokens))]))
 
     def by_frequency(self, pieces: Sequence[Tokens]) -> tuple[Hashes, Places]:

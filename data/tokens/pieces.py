@@ -66,7 +66,7 @@ def split_long_text(text: str) -> list[str]:
     return cut(text.lstrip("\n"), _LONGEST_DOCUMENT)
 
 
-def keyed_pieces(documents: Iterable[str]) -> Generator[Keyed, None, None]:
+def keyed_pieces(documents: Iterable[str]) -> Generator[Keyed]:
     for document in documents:
         text = tidy(document)
         for part in split_long_text(text) if len(text) > _LONGEST_DOCUMENT else (text,):
@@ -87,7 +87,7 @@ def keyed_pieces(documents: Iterable[str]) -> Generator[Keyed, None, None]:
                     yield xxh3_64_intdigest(place.to_bytes(4), key), piece, place
 
 
-def in_order(keyed: Iterable[Keyed]) -> Generator[Piece, None, None]:
+def in_order(keyed: Iterable[Keyed]) -> Generator[Piece]:
     """Each document once, as it is stored."""
     seen: set[int] = set()
     for key, content, place in keyed:
@@ -96,7 +96,7 @@ def in_order(keyed: Iterable[Keyed]) -> Generator[Piece, None, None]:
             yield Piece(content, bool(place % _LINKED_PIECES))
 
 
-def mixed(read: Callable[[], Iterable[Keyed]], size: int) -> Generator[Piece, None, None]:
+def mixed(read: Callable[[], Iterable[Keyed]], size: int) -> Generator[Piece]:
     """Each document once, in the order of the pieces' hashes, so that any run of them is a sample of the whole.
 
     One pass over `read()` keeps the first `size` characters or bytes. If more are wanted, it is read again.

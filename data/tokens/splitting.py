@@ -48,7 +48,7 @@ class _Batch(NamedTuple):
     tokens: list[Tokens]
     continues: Mask
 
-    def part(self, start: int, stop: int | None = None) -> "_Batch":
+    def part(self, start: int, stop: int | None = None) -> _Batch:
         return _Batch(self.tokens[start:stop], self.continues[start:stop])
 
     @property

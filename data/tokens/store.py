@@ -65,7 +65,7 @@ def read_manifest(folder: Path) -> Manifest | None:
     """None if the folder has no manifest that this release can read."""
     try:
         manifest = Manifest(**json.loads((folder / MANIFEST_NAME).read_bytes()))
-    except (OSError, ValueError, TypeError, RecursionError):
+    except OSError, ValueError, TypeError, RecursionError:
         return None
     return manifest if manifest.format_version in (1, FORMAT_VERSION) else None
 

@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 import tokenizers
 from numpy.typing import NDArray
+lazy import huggingface_hub
 
 from dropout_decay.base.errors import InputError
 
@@ -80,8 +81,6 @@ class Tokenizer:
         path = Path(source).expanduser()
         path = path / FILE_NAME if path.is_dir() else path
         if not (path.parent.is_absolute() or path.exists() or path.suffix == ".json" or source.startswith(".")):
-            import huggingface_hub
-
             try:
                 path = Path(huggingface_hub.hf_hub_download(source, FILE_NAME))
             except Exception as error:  # The Hub's HTTP and Xet clients have no base class in common.

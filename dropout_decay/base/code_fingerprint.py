@@ -152,7 +152,7 @@ def leaving_fingerprint_alone(containers: Sequence[Any]) -> Iterator[None]:
 
 
 def _are_same(some: list[object], others: list[object]) -> bool:
-    return len(some) == len(others) and all(map(operator.is_, some, others))
+    return len(some) == len(others) and all(map(operator.is_, some, others, strict=False))
 
 
 def _as_given(value: object) -> object:

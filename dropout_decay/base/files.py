@@ -70,7 +70,7 @@ def check_json_version(path: Path, newest: int) -> None:
     """Refuse a JSON file of a later version. One that is missing or damaged passes."""
     try:
         found = json.loads(path.read_bytes())["format_version"]
-    except (OSError, ValueError, TypeError, KeyError, RecursionError):
+    except OSError, ValueError, TypeError, KeyError, RecursionError:
         return
     check_format_version(path, found, newest)
 

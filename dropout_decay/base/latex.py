@@ -194,7 +194,7 @@ def _row(cells: Sequence[list[str]], *, is_heading: bool = False) -> Iterator[st
 
 
 def _tabular(columns: Sequence[_Column]) -> str:
-    headings, *rows = zip(*map(_Column.lines, columns, _widths(columns)), strict=True)
+    headings, *rows = zip(*map(_Column.lines, columns, _widths(columns), strict=False), strict=True)
     # Without space between rows, a cell's second line would look like the next row's.
     between = "\n\\addlinespace\n" if any(len(lines) > 1 for row in rows for lines in row) else "\n"
     lines = [

@@ -13,6 +13,7 @@ from dropout_decay.schedules.formula.frozen import SHIPPED
 from dropout_decay.schedules.formula.terms import TERMS
 from dropout_decay.search.settings import SAMPLERS
 from dropout_decay.studies.config.study import preset_names
+lazy from dropout_decay.base.versions import versions
 
 _LIST: dict[str, Any] = {"nargs": "+", "action": "extend"}
 _MAYBE_EMPTY_LIST: dict[str, Any] = {"nargs": "*", "action": "extend"}
@@ -26,8 +27,6 @@ class Parser(argparse.ArgumentParser):
 
 class _ShowVersions(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *others: Any, **named: Any) -> None:
-        from dropout_decay.base.versions import versions
-
         print(", ".join(f"{name} {version}" for name, version in versions().items()))
         parser.exit()
 

@@ -1,37 +1,31 @@
 """Each command's report as tables for a terminal."""
 
-from __future__ import annotations
-
 import math
 import shlex
 from collections.abc import Sequence
 from dataclasses import astuple
 from datetime import timedelta
 from itertools import groupby
-from typing import TYPE_CHECKING
+lazy from pathlib import Path
 
 from dropout_decay.cli.formatting import interval, notes, number, rates, spread, table
 from dropout_decay.schedules.schedule import describe_knobs
 from dropout_decay.studies.budget import BUDGET_COLUMNS
-
-if TYPE_CHECKING:
-    from pathlib import Path
-
-    from dropout_decay.schedules.formula.frozen import FitSummary, Interval
-    from dropout_decay.search.runs.rows import Comparison
-    from dropout_decay.studies.commands.cache import CacheReport
-    from dropout_decay.studies.commands.calibrate import CalibrationReport
-    from dropout_decay.studies.commands.doctor import Diagnosis
-    from dropout_decay.studies.commands.fit import FitReport
-    from dropout_decay.studies.commands.holdout import HoldoutReport
-    from dropout_decay.studies.commands.prepare import PrepareReport
-    from dropout_decay.studies.commands.report import ReportFiles
-    from dropout_decay.studies.commands.run import RunReport, ScheduleSummary
-    from dropout_decay.studies.commands.schedule import ScheduleReport
-    from dropout_decay.studies.commands.search import SearchedStudy, SearchReport
-    from dropout_decay.studies.commands.status import Status
-    from dropout_decay.studies.commands.worker import WorkerReport
-    from dropout_decay.studies.dry_run import Estimate
+lazy from dropout_decay.schedules.formula.frozen import FitSummary, Interval
+lazy from dropout_decay.search.runs.rows import Comparison
+lazy from dropout_decay.studies.commands.cache import CacheReport
+lazy from dropout_decay.studies.commands.calibrate import CalibrationReport
+lazy from dropout_decay.studies.commands.doctor import Diagnosis
+lazy from dropout_decay.studies.commands.fit import FitReport
+lazy from dropout_decay.studies.commands.holdout import HoldoutReport
+lazy from dropout_decay.studies.commands.prepare import PrepareReport
+lazy from dropout_decay.studies.commands.report import ReportFiles
+lazy from dropout_decay.studies.commands.run import RunReport, ScheduleSummary
+lazy from dropout_decay.studies.commands.schedule import ScheduleReport
+lazy from dropout_decay.studies.commands.search import SearchedStudy, SearchReport
+lazy from dropout_decay.studies.commands.status import Status
+lazy from dropout_decay.studies.commands.worker import WorkerReport
+lazy from dropout_decay.studies.dry_run import Estimate
 
 
 def _run_row(of: ScheduleSummary) -> list[str]:
@@ -198,7 +192,10 @@ def estimate(report: Estimate) -> None:
     for cell in report.cells:
         print(f"{cell.role} {cell.cell}: {cell.params:,} params, {cell.runs} runs", end="")
         print(f", about {timedelta(seconds=round(cell.seconds))}")
-        table(list(BUDGET_COLUMNS), (list(map(format, astuple(of), BUDGET_COLUMNS.values())) for of in cell.stages))
+        table(
+            list(BUDGET_COLUMNS),
+            (list(map(format, astuple(of), BUDGET_COLUMNS.values(), strict=True)) for of in cell.stages),
+        )
         if cell.schedules:
             table(["schedule", "rates"], ([name, rates(dropout)] for name, dropout in cell.schedules.items()))
     print(f"{report.n_runs} runs in about {timedelta(seconds=round(report.seconds))}", end="")

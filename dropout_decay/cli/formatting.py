@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 
+lazy from rich.cells import cell_len
+
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """No figure is cut to fit: a narrow terminal wraps the lines. rich's own tables are slow on many rows."""
-    from rich.cells import cell_len
-
     lines = [list(headings), *([str(value) for value in row] for row in rows)]
     widths = [max(map(cell_len, column)) for column in zip_longest(*lines, fillvalue="")]
     heading, *body = (

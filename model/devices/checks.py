@@ -14,6 +14,7 @@ from dropout_decay.model.gpt.stack import Stack
 from dropout_decay.model.protocol import Protocol
 from dropout_decay.model.randomness import dropout_keys
 from dropout_decay.schedules.knobs import SITES
+lazy from dropout_decay.model.gpt.kernels.fused_dropout import hashed_noise
 
 # Sizes that are not powers of two. The block is no longer than a head, so that a mask can be read back.
 PROTOCOL = Protocol(model="2x2x80", batch_size=4, block_size=40, vocab_size=331, stage_steps=8, lr=1e-3)
@@ -48,8 +49,6 @@ def _noise_of(engine: Engine) -> NoiseSource:
     """The engine's own noise, brought to the CPU."""
     source: NoiseSource = host_noise if engine.kernels == "host" else device_noise
     if engine.kernels == "triton":
-        from dropout_decay.model.gpt.kernels.fused_dropout import hashed_noise
-
         source = hashed_noise
     return lambda key, site, shape, device: source(key, site, shape, torch.device(engine.device)).to(device)
 
@@ -84,7 +83,7 @@ def check_step(engine: Engine) -> list[Check]:
     errors = {"loss": float(loss), "gradient": _gradient_error(found, expected), "update": update}
     # AdamW's first updates are nearly signs, which rounding flips where a gradient is close to zero.
     limits = (2e-3, 0.04, 0.08) if engine.precision == "bfloat16" else (1e-4, 1e-3, 5e-3)
-    return list(map(Check, errors, errors.values(), limits))
+    return list(map(Check, errors, errors.values(), limits, strict=True))
 
 
 def dropped_elements(engine: Engine, rates: tuple[float, ...], step: int, site_number: int) -> tuple[Tensor, Tensor]:

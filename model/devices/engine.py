@@ -15,6 +15,7 @@ from dropout_decay.base.record import Record
 from dropout_decay.model.gpt.kernels.interface import Kernels
 from dropout_decay.model.gpt.kernels.plain import PlainKernels, device_noise, host_noise
 from dropout_decay.model.protocol import Protocol
+lazy from dropout_decay.model.gpt.kernels.fused import FusedKernels
 
 # Raise this whenever a change would give an old run other losses.
 ENGINE_VERSION = 1
@@ -53,8 +54,6 @@ class Engine(Record):
     def build_kernels(self, protocol: Protocol) -> Kernels:
         device = torch.device(self.device)
         if self.fuses(protocol):
-            from dropout_decay.model.gpt.kernels.fused import FusedKernels
-
             return FusedKernels(protocol, device, self.dtype)
         return PlainKernels(protocol, device, self.dtype, host_noise if self.kernels == "host" else device_noise)
 

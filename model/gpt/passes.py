@@ -27,7 +27,7 @@ class Weights(NamedTuple):
     down: Tensor
     head: Tensor
 
-    def zeros(self) -> "Weights":
+    def zeros(self) -> Weights:
         return Weights(*map(torch.zeros_like, self))
 
 

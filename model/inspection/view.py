@@ -1,21 +1,17 @@
 """What every result of an inspection has: its runs, and one set of tables for terminals and notebooks."""
 
-from __future__ import annotations
-
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jinja2
+lazy import pandas as pd
 
 from dropout_decay.model.inspection.text import printable
 from dropout_decay.model.kept import KeptModel
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 LETTERS = "AB"
 TEMPLATES = jinja2.Environment(
@@ -89,8 +85,6 @@ class View[Result: OfRun](ABC):
 
     def frame(self) -> pd.DataFrame:
         """A row for each run and each of its tokens, heads or layers."""
-        import pandas as pd
-
         return pd.DataFrame(
             {"run": letter, "schedule": run.origin.schedule, "seed": run.origin.seed, **record}
             for letter, run in self.lettered

@@ -2,7 +2,6 @@
 
 import inspect
 
-
 from dropout_decay.base.errors import NOT_REGISTERED, InputError, suggestion
 from dropout_decay.schedules.families.built_in import Anchors, Fitted, Pressure, Static
 from dropout_decay.schedules.families.family import Family

@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Self
 
 from pydantic import model_validator
+lazy from scipy.optimize import isotonic_regression
 
 from dropout_decay.base.errors import InputError
 from dropout_decay.schedules.families.family import Bounds, Family, Range, RateBounds
@@ -47,9 +48,6 @@ class Anchors(Family):
 
 
 def _never_rising(rates: Sequence[float]) -> list[float]:
-    # Imported late, so that commands which only print rates answer at once.
-    from scipy.optimize import isotonic_regression
-
     return list(map(float, isotonic_regression(rates, increasing=False).x))
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, ClassVar, NamedTuple
 
 from pydantic import AfterValidator, Field
+lazy from scipy.optimize import least_squares
 
 from dropout_decay.base.record import Record
 from dropout_decay.schedules.formula.terms import PUBLISHED
@@ -78,9 +79,6 @@ class Family(Record):
         origin = [values[name] for name in free]
         if not free or max(map(abs, misfit(origin))) < 1e-12:
             return values
-        # Imported late, so that commands which only print rates answer at once.
-        from scipy.optimize import least_squares
-
         ends = [ranges[name].low for name in free], [ranges[name].high for name in free]
         # A clamped rate has no slope, so a descent from one place can stall.
         origins = [

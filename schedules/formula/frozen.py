@@ -146,7 +146,7 @@ class FrozenFormula(Provenance):
     def _own_terms_are_unchanged(self) -> Self:
         found = own_term_values(self.own_terms, self.cells)
         for name, values in self.own_terms.items():
-            if not all(map(partial(math.isclose, abs_tol=1e-9), values, found.get(name, ()))):
+            if not all(map(partial(math.isclose, abs_tol=1e-9), values, found.get(name, ()), strict=False)):
                 raise ValueError(f"the term {name!r} is not what it was when this formula was frozen. Run `fit` again.")
         return self
 

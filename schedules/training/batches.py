@@ -20,7 +20,7 @@ class Tokens(NamedTuple):
     real: float
     padded: float
 
-    def times(self, factor: float) -> "Tokens":
+    def times(self, factor: float) -> Tokens:
         return Tokens(self.real * factor, self.padded * factor)
 
 
@@ -60,7 +60,7 @@ class Examples:
         self._dataset, self._collate, self._indices, self._batch_size = dataset, collate, indices, batch_size
 
     @classmethod
-    def of(cls, loader: Any, batch_size: int | None) -> "Examples | None":
+    def of(cls, loader: Any, batch_size: int | None) -> Examples | None:
         """None for a dataset that cannot be read without using it up."""
         dataset, collate = getattr(loader, "dataset", None), getattr(loader, "collate_fn", None)
         is_iterable = isinstance(dataset, torch.utils.data.IterableDataset)
@@ -76,7 +76,7 @@ class Examples:
         with _leaving_randomness_alone():
             try:
                 return self._collate([self._dataset[int(self._indices[place])] for place in places])
-            except (LookupError, TypeError, ValueError):  # such as a sampler that gives keys of another kind
+            except LookupError, TypeError, ValueError:  # such as a sampler that gives keys of another kind
                 return None
 
     def tokens_each(self, n_examples: int) -> Tokens | None:

@@ -1,14 +1,14 @@
 """What the callbacks for trainers have in common."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy from torch import nn
 
 from dropout_decay.base.errors import InputError, suggestion
 from dropout_decay.schedules.formula.frozen import FrozenFormula
@@ -16,11 +16,7 @@ from dropout_decay.schedules.schedule import Schedule
 from dropout_decay.schedules.timeline import Counts, Timeline, one_or_each, whole
 from dropout_decay.schedules.training.plan import ScheduleSource, n_stages_of, opened, sets_optimizer
 from dropout_decay.schedules.training.scheduler import DropoutScheduler
-
-if TYPE_CHECKING:
-    from torch import nn
-
-    from dropout_decay.schedules.training.batches import Examples, Tokens
+lazy from dropout_decay.schedules.training.batches import Examples, Tokens, tokens_in
 
 LOG_KEY = "dropout"
 _logger = logging.getLogger("dropout_decay")
@@ -150,8 +146,6 @@ class SchedulingCallback:
 
     def _fill_in_sizes(self, options: dict[str, Any], facts: TrainerFacts, timeline: Timeline) -> None:
         """Measure the figures that a formula needs, and check those that the user gave."""
-        from dropout_decay.schedules.training.batches import Examples
-
         needs_sizes = not isinstance(self._source, Schedule | list)
         self._unchecked_batches_per_step = facts.batches_per_step if "tokens_per_step" in options else None
         examples = Examples.of(facts.loader, facts.batch_size)
@@ -172,8 +166,6 @@ class SchedulingCallback:
 
     def _check_first_batch(self, batch: Any) -> None:
         """For a dataset that could not be measured in advance."""
-        from dropout_decay.schedules.training.batches import tokens_in
-
         n_batches, self._unchecked_batches_per_step = self._unchecked_batches_per_step, None
         if n_batches and (tokens := tokens_in(batch)):
             given, measured = self._options["tokens_per_step"], tokens.times(n_batches)

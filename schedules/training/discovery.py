@@ -3,13 +3,13 @@
 import dis
 import inspect
 import re
+from annotationlib import Format
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from functools import cache
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
-from annotationlib import Format
 from torch import nn
 from torch.nn.modules.dropout import _DropoutNd
 

@@ -15,7 +15,7 @@ from torch.nn import functional
 
 
 def _arithmetic(operation: Callable[[Any, Any], Any], *, reflected: bool = False) -> Callable[..., Any]:
-    def method(self: "LiveRate", other: Any) -> Any:
+    def method(self: LiveRate, other: Any) -> Any:
         number = self.tensor if torch.compiler.is_compiling() else self.value
         return operation(other, number) if reflected else operation(number, other)
 
@@ -23,7 +23,7 @@ def _arithmetic(operation: Callable[[Any, Any], Any], *, reflected: bool = False
 
 
 def _comparison(operation: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    def method(self: "LiveRate", other: Any) -> Any:
+    def method(self: LiveRate, other: Any) -> Any:
         # Tests against 0 and 1 only skip work or check bounds. Any rate between them takes a path that suits all.
         is_bound = isinstance(other, int | float) and other in (0, 1)
         return operation(0.5 if torch.compiler.is_compiling() and is_bound else self.value, other)

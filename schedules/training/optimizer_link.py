@@ -159,7 +159,7 @@ def _frozen_in_eval_mode(module: nn.Module) -> set[nn.Module]:
     return set(module.modules()) if weights and not any(weight.requires_grad for weight in weights) else set()
 
 
-_checks: "WeakSet[ModeCheck]" = WeakSet()
+_checks: WeakSet[ModeCheck] = WeakSet()
 
 
 def _after_any_step(optimizer: Optimizer, *_: Any) -> None:

@@ -230,7 +230,7 @@ def _listed(rates: Any) -> Schedule:
             return Schedule("schedule", tuple(rates))
     except InputError:
         raise
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         pass
     raise InputError(
         f"{rates!r} is not a schedule. Give a list of rates, a Schedule, a Family with its values, "

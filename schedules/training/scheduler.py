@@ -1,25 +1,24 @@
 """A dropout scheduler for any PyTorch model."""
 
-from __future__ import annotations
-
 import math
 import warnings
 from collections.abc import Mapping
 from functools import cached_property
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy from torch import nn
+lazy from torch.optim import Optimizer
 
 from dropout_decay.base.errors import InputError
 from dropout_decay.schedules.formula.frozen import FrozenFormula
 from dropout_decay.schedules.schedule import Schedule
 from dropout_decay.schedules.timeline import Counts, whole
 from dropout_decay.schedules.training.plan import Plan, ScheduleSource, opened, optimizer_knobs
-
-if TYPE_CHECKING:
-    from torch import nn
-    from torch.optim import Optimizer
-
-    from dropout_decay.schedules.training.sites import Patterns
+lazy from dropout_decay.schedules.training.discovery import count_params, listed, sign_of_fine_tuning
+lazy from dropout_decay.schedules.training.optimizer_link import ModeCheck, OptimizerLink
+lazy from dropout_decay.schedules.training.setter import RateSetter, check_memory_budget
+lazy from dropout_decay.schedules.training.sites import Controlled, Patterns
 
 STATE_VERSION = 2
 # Up to this many, a compiled model gets a graph for each.
@@ -73,13 +72,6 @@ class DropoutScheduler:
         optimizer: Optimizer | None = None,
     ) -> None:
         # These import torch, which `import dropout_decay` must not.
-        from torch import nn
-
-        from dropout_decay.schedules.training.discovery import listed, sign_of_fine_tuning
-        from dropout_decay.schedules.training.optimizer_link import OptimizerLink
-        from dropout_decay.schedules.training.setter import check_memory_budget
-        from dropout_decay.schedules.training.sites import Controlled
-
         if not isinstance(model, nn.Module):
             raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
         self._model, self._given_params = model, None if params is None else whole("params", params)
@@ -167,7 +159,7 @@ class DropoutScheduler:
         is_alike = bool(own_size) == bool(state["stream_size"])
         if is_alike and own_size:
             self._plan.resize_stream(state["stream_size"], step)
-        if not (is_alike and all(map(math.isclose, self._last_rates(step), state["last_rates"]))):
+        if not (is_alike and all(map(math.isclose, self._last_rates(step), state["last_rates"], strict=False))):
             if own_size:
                 self.report(own_size)
             raise InputError(
@@ -240,8 +232,6 @@ class DropoutScheduler:
     @cached_property
     def params(self) -> int:
         """The parameter count that a formula uses."""
-        from dropout_decay.schedules.training.discovery import count_params
-
         return self._given_params or count_params(self._model)
 
     def __repr__(self) -> str:
@@ -258,9 +248,6 @@ class DropoutScheduler:
         return rates
 
     def _take_control(self, step: int) -> None:
-        from dropout_decay.schedules.training.optimizer_link import ModeCheck
-        from dropout_decay.schedules.training.setter import RateSetter
-
         has_many_rates = self.schedule.ramp or self._plan.stream_size or len(set(self.schedule.dropout)) > _FEW_RATES
         self._setter = RateSetter(self._controlled.by_site(), has_many_rates=bool(has_many_rates))
         own = self._optimizer.optimizer if self._optimizer else None

@@ -25,7 +25,7 @@ from dropout_decay.schedules.training.live_rate import LiveRate
 # PyTorch's own allowance, for training and evaluation, and for batches of other shapes.
 _GRAPHS_PER_RATE = 8
 _MOST_PENDING_CHANGES = 256
-_setters: "WeakSet[RateSetter]" = WeakSet()
+_setters: WeakSet[RateSetter] = WeakSet()
 
 
 class _ConfigRate(float):

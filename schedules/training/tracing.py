@@ -30,7 +30,7 @@ class Node:
 
     index: int
     op: str
-    parents: list["Node"]
+    parents: list[Node]
     shape: tuple[int, ...]
     running: tuple[nn.Module, ...]
     """When it was made, outermost first."""
@@ -42,7 +42,7 @@ class Node:
     output_of: list[nn.Module] = field(default_factory=list)
     input_of: list[nn.Module] = field(default_factory=list)
 
-    def depends_on(self, other: "Node") -> bool:
+    def depends_on(self, other: Node) -> bool:
         return bool(self.ancestry >> other.index & 1)
 
 

@@ -53,7 +53,7 @@ class Host(WorkerPlugin):
     cache_dir: Path | None = None
     cache_gib: float | None = None
     jobs: dict[str, tuple[dict[str, Cell], StageCache]] = field(default_factory=dict)
-    members: dict[JobSpec, "Member"] = field(default_factory=dict)
+    members: dict[JobSpec, Member] = field(default_factory=dict)
     runs_trained: int = 0
     refusal: str = ""
     job_is_finished: bool = False

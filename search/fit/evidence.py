@@ -105,7 +105,7 @@ def _choose_knobs(table: pd.DataFrame, asked: Collection[str] | None, evidence: 
         raise InputError(f"The runs vary none of {', '.join(formula_knobs())}. Name such a column with --columns.")
     is_new_run = ~table.duplicated(_RUN_COLUMNS)
 
-    def keep(is_kept: "pd.Series[bool]", reason: str) -> pd.DataFrame:
+    def keep(is_kept: pd.Series[bool], reason: str) -> pd.DataFrame:
         if n_runs := (~is_kept & is_new_run[is_kept.index]).sum():
             evidence.notes.append(f"Left out {n_runs} runs that {reason}.")
         return table[is_kept]

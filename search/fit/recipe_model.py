@@ -22,7 +22,7 @@ from dropout_decay.search.fit.cell_runs import CellRuns, Floats
 # The priors. docs/fitting.md says how they were chosen.
 _USUAL_SLOPES = {
     "dropout": {"log-params": 0.1, "log-tokens": -0.1, "log-epochs": 0.15, "growth-ahead": 0.2, "fully-grown": -0.05},
-    "lr": {"log-params": -0.3, "log-batch": 0.3},
+    "lr": {"log-params": -0.5, "log-batch": 0.3},
     "weight_decay": {"log-epochs": 0.5, "log-tokens": -0.3, "log-params": 0.3},
     "batch_size": {"log-tokens": 0.5},
 }
@@ -32,6 +32,7 @@ _USUAL_DEPTH, _LOG_DEPTH_SD, _LOG_SCALE_SD = 1.6, 0.4, 0.8
 _MIXING_SD, _SKEW_SD = 0.3, 0.7
 _TILT_SCALE, _LAST_SCALE, _SINGLE_STAGE_SHARE = 0.3, 0.2, 0.05
 _NEAR_THE_BEST, _TAPER, _RUNS_PER_DIRECTION = 0.002, 2, 6
+_REACH, _LEAST_SPREAD = 2.0, 0.01
 _LEAST_NOISE, _NUDGE = 1e-3, 1e-5
 
 
@@ -91,12 +92,31 @@ class RecipeModel:
         self.n_shared, self._n_own = int(self._splits[-1]), n_knobs + 1
         self.parameters, self.noise = np.zeros(self.n_shared + self._n_own * len(cells)), 0.3
         self._trust = np.ones(len(self._losses))
+        self._of_row = np.append(self._of_run, np.repeat(np.arange(len(cells)), len(self._scales)))
 
     def _weigh(self, excess: Floats) -> None:
         by_cell = np.split(excess, np.cumsum([len(cell.seeds) for cell in self.cells[:-1]], dtype=int))
         self._weights = np.concatenate(
             [_run_weights(of, _RUNS_PER_DIRECTION * int(self._is_used.sum())) for of in by_cell]
         )
+
+        shares = self._weights**2 / np.bincount(self._of_run, self._weights**2)[self._of_run]
+        places = self._in_directions(self._settings, self._along[self._of_run])
+        self._explored = np.array([np.bincount(self._of_run, shares * of) for of in places.T]).T
+        away = places - self._explored[self._of_run]
+        spread = away.T * shares @ away / len(self.cells) + _LEAST_SPREAD**2 * np.eye(len(away.T))
+        self._unexplored = np.linalg.cholesky(np.linalg.inv(spread)) / _REACH
+
+    def _in_directions(self, values: Floats, along: Floats) -> Floats:
+        return np.asarray((values.swapaxes(1, 2) @ along)[:, self._is_used])
+
+    def _strays(self, parameters: Floats) -> Floats:
+        """[cells, directions]: how far each optimum lies from its cell's good runs, in units of their spread.
+
+        Along a valley that the runs hardly explore, noise alone could otherwise put it anywhere.
+        """
+        optima = self._in_directions(self.in_range(self.optima(parameters)), self._along)
+        return np.asarray((optima - self._explored) @ self._unexplored)
 
     def _padded(self, by_stage: Floats) -> Floats:
         return np.pad(by_stage, [(0, self._n_stages - len(by_stage))] + [(0, 0)] * (by_stage.ndim - 1))
@@ -134,7 +154,7 @@ class RecipeModel:
         # The loss rises faster on one side: a learning rate that is too high does more harm than one as much too low.
         bend = np.tanh(_SKEW_SD * skews * distances)
         bent, scales = distances * np.exp(bend / 2), self._scales * np.exp(_LOG_SCALE_SD * log_scales)
-        directions = (bent.swapaxes(1, 2) @ along)[:, self._is_used] * scales
+        directions = self._in_directions(bent, along) * scales
         mixture = np.eye(len(scales))
         mixture[self._pairs] = _MIXING_SD * mixing
         # An optimum beyond the range is a loss that still falls where the range ends.
@@ -151,21 +171,21 @@ class RecipeModel:
     def _residuals(self, parameters: Floats) -> Floats:
         return self._contrasts(self._losses - self.heights(parameters, self._settings, self._of_run))
 
-    def _jacobian(self, parameters: Floats) -> Floats:
-        """A cell's own parameters touch only its runs, so those of all cells are nudged together."""
-        here, slopes = self._residuals(parameters), np.zeros((len(self._losses), len(parameters)))
+    def _cells_misfits(self, parameters: Floats) -> Floats:
+        return np.append(self._trust * self._residuals(parameters) / self.noise, self._strays(parameters))
+
+    def _misfits(self, parameters: Floats) -> Floats:
+        return np.append(self._cells_misfits(parameters), parameters)
+
+    def _misfit_slopes(self, parameters: Floats) -> Floats:
+        """A cell's own parameters touch only its rows, so those of all cells are nudged together."""
+        here, slopes = self._cells_misfits(parameters), np.zeros((len(self._of_row), len(parameters)))
         for place in range(self.n_shared + self._n_own):
             nudged, is_own = parameters.copy(), place >= self.n_shared
             nudged[place :: self._n_own if is_own else len(parameters)] += _NUDGE
-            columns = place + is_own * self._n_own * self._of_run
-            slopes[np.arange(len(here)), columns] = (self._residuals(nudged) - here) / _NUDGE
-        return slopes
-
-    def _misfits(self, parameters: Floats) -> Floats:
-        return np.append(self._trust * self._residuals(parameters) / self.noise, parameters)
-
-    def _misfit_slopes(self, parameters: Floats) -> Floats:
-        return np.vstack([self._trust[:, None] * self._jacobian(parameters) / self.noise, np.eye(len(parameters))])
+            columns = place + is_own * self._n_own * self._of_row
+            slopes[np.arange(len(here)), columns] = (self._cells_misfits(nudged) - here) / _NUDGE
+        return np.vstack([slopes, np.eye(len(parameters))])
 
     def fit(self, n_rounds: int = 5) -> Self:
         """Runs that fit badly count for less in each round, and the priors count in proportion to the noise left."""
@@ -199,11 +219,11 @@ class RecipeModel:
         """[cells, parameters], by one step of Newton's method from the whole fit."""
         slopes, misfits, steps = self._slopes_at_fit, self._misfits(self.parameters), []
         total = slopes.T @ slopes
-        for rows in (np.flatnonzero(self._of_run == number) for number in range(len(self.cells))):
+        for rows in (np.flatnonzero(self._of_row == number) for number in range(len(self.cells))):
             steps.append(np.linalg.solve(total - slopes[rows].T @ slopes[rows], slopes[rows].T @ misfits[rows]))
         return np.asarray(self.parameters + steps)
 
-    def left_out_regret(self, other: "RecipeModel") -> float:
+    def left_out_regret(self, other: RecipeModel) -> float:
         """The loss that this model predicts above a cell's best, under the `other`'s fit to the remaining cells."""
         fitted = [other.optima(of, with_offsets=False)[number] for number, of in enumerate(other.without_each_cell)]
         return float(self.heights(self.parameters, self.in_range(np.array(fitted)), np.arange(len(fitted))).mean())

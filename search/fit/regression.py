@@ -147,7 +147,7 @@ class _Candidate:
         regression = self.regression
         return float(regression.surfaces(clamped_rates(regression.values, regression.parameters)).mean())
 
-    def clearly_beats(self, simpler: "_Candidate") -> bool:
+    def clearly_beats(self, simpler: _Candidate) -> bool:
         savings = simpler.losses - self.losses
         # The runs' noise reaches all cells together through the shared quadratic, so it does not average out.
         variance = savings.mean(1).var() + savings.mean(0).var(ddof=1) / savings.shape[1]

@@ -69,11 +69,11 @@ def _read_parquet(path: Path) -> pd.DataFrame:
     return frame.set_axis([f"row {number}" for number in range(1, len(frame) + 1)])
 
 
-def _texts(column: "pd.Series[str]") -> "pd.Series[str]":
+def _texts(column: pd.Series[str]) -> pd.Series[str]:
     return column.astype("string").fillna("")
 
 
-def _numbers(path: Path, column: "pd.Series[str]") -> "pd.Series[float]":
+def _numbers(path: Path, column: pd.Series[str]) -> pd.Series[float]:
     if pd.api.types.is_numeric_dtype(column):
         return column.astype(float)
     parsed, words = {}, _TRUTHS if column.name == "varies_other_knobs" else {}

@@ -62,7 +62,7 @@ def read_activity(folder: Path) -> Activity | None:
     check_json_version(path := folder / FILE_NAME, FORMAT_VERSION)
     try:
         found = TypeAdapter(Activity).validate_json(path.read_bytes())
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return None
     is_gone = has_ended_here(found.process) or time.time() - found.written_at > _SILENT_SECONDS
     has_stopped = found.state == "running" and is_gone

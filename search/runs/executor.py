@@ -35,7 +35,7 @@ class Finished(NamedTuple):
     """Since the last of these."""
 
     @classmethod
-    def join(cls, parts: Sequence["Finished"]) -> "Finished":
+    def join(cls, parts: Sequence[Finished]) -> Finished:
         losses = {key: of for part in parts for key, of in part.losses.items()}
         return cls(losses, sum(part.stages_trained for part in parts))
 

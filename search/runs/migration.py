@@ -114,7 +114,7 @@ def _summary(path: Path) -> dict[str, Any]:
     """Empty if it is missing or damaged. The job's command then makes its claims again, from the finished runs."""
     try:
         return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError):
+    except OSError, ValueError, TypeError:
         return {}
 
 

@@ -4,6 +4,7 @@ import inspect
 import math
 import re
 import shutil
+from annotationlib import Format
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -14,7 +15,6 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from annotationlib import Format
 from pydantic import Field, model_validator
 
 from dropout_decay.base.code_fingerprint import code_fingerprint, leaving_fingerprint_alone, names_reached
@@ -169,7 +169,7 @@ class OwnCell(Cell):
 def _takes(function: Any, n_arguments: int) -> bool:
     try:
         inspect.signature(function, annotation_format=Format.FORWARDREF).bind(*range(n_arguments))
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return False
     return True
 

@@ -7,6 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+lazy import pyarrow as pa
+lazy import pyarrow.parquet as pq
+
 from dropout_decay.base.files import atomic_path
 from dropout_decay.schedules.knobs import KNOBS
 from dropout_decay.schedules.schedule import Schedule
@@ -90,9 +93,6 @@ def spreadsheet_cell(value: object) -> object:
 
 
 def _write_parquet(rows: list[Columns], path: Path) -> None:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
     with atomic_path(path) as scratch, scratch.open("wb") as file:
         pq.write_table(pa.Table.from_pylist(rows), file)
 

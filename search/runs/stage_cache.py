@@ -59,7 +59,7 @@ class StageCache:
     def losses(self, key: str) -> Losses | None:
         try:
             losses = Losses.from_json(text := self._losses_path(key).read_text(encoding="utf-8"))
-        except (OSError, ValueError, KeyError, TypeError):
+        except OSError, ValueError, KeyError, TypeError:
             return None
         return losses if json.loads(text).get("checksum") == _losses_checksum(key, losses) else None
 
@@ -77,7 +77,7 @@ class StageCache:
                 # Copied, because the file is mapped, and another machine may evict it.
                 state = {name: file.get_tensor(name).clone() for name in file.offset_keys()}
                 checksum = (file.metadata() or {}).get("checksum")
-        except (OSError, safetensors.SafetensorError):
+        except OSError, safetensors.SafetensorError:
             return None
         with suppress(OSError):
             os.utime(path)  # marks it as recently used

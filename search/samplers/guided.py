@@ -205,7 +205,7 @@ def neighbour_start(
         knob, scaled = KNOBS[name], np.vectorize(KNOBS[name].scaled, otypes=[float])
         misses = [along_run(scaled(getattr(best, name)) - scaled(getattr(own, name))) for _, own, best in neighbours]
         # A best run is a noisy guide, so the start keeps a vote, and decides alone where no cell is near.
-        values = scaled(moved[name]) + sum(map(np.multiply, weights, misses), along_run(0)) / (
+        values = scaled(moved[name]) + sum(map(np.multiply, weights, misses, strict=True), along_run(0)) / (
             _START_VOTE + sum(weights)
         )
         values = np.minimum(10**values, knob.high) if knob.least else values.clip(0, HIGHEST_RATE / max(start.sites))

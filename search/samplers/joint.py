@@ -99,7 +99,7 @@ class JointSampler(RangesSampler):
         return np.asarray(heights / np.where(self._widths, self._widths, 1)).clip(0, 1)
 
     def _values(self, place: Floats) -> dict[str, float]:
-        scaled = (self._lows + place * self._widths).tolist()
+        scaled = (self._lows + place.round(6) * self._widths).tolist()  # the solver stops just short of an end
         return {
             name: bounds.clip(math.exp(value) if is_log_scaled(name) else value)
             for (name, bounds), value in zip(self._ranges.items(), scaled, strict=True)

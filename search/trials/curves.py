@@ -31,7 +31,7 @@ class Curves(NamedTuple):
     train: list[float]
 
     @classmethod
-    def of(cls, trial: FrozenTrial, cell: str | None = None) -> "Curves":
+    def of(cls, trial: FrozenTrial, cell: str | None = None) -> Curves:
         """In one cell of a shared search, or else the means over all."""
         kept = trial.user_attrs if cell is None else trial.user_attrs["cells"][cell]
         val = [loss for _, loss in sorted(trial.intermediate_values.items())] if cell is None else kept["val_loss"]

@@ -88,7 +88,7 @@ class Search:
         self._storage = storage
         self._restore()
 
-    def static_control(self) -> "Search":
+    def static_control(self) -> Search:
         return Search(self.cells, self.settings, self.runner, self._storage, is_control=True)
 
     def _restore(self) -> None:

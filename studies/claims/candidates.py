@@ -39,13 +39,13 @@ class Candidate:
     for_stages: Callable[[Sequence[Stage]], Schedule]
 
     @classmethod
-    def of_formula(cls, source: str | Path, name: str | None = None) -> "Candidate":
+    def of_formula(cls, source: str | Path, name: str | None = None) -> Candidate:
         frozen = load_formula(source)
         formula = frozen.formula
         return cls(name or formula_name(source), formula.key, str(source), frozen, lambda of: formula.schedule(of, ""))
 
     @classmethod
-    def of_schedule(cls, given: Schedule) -> "Candidate":
+    def of_schedule(cls, given: Schedule) -> Candidate:
         def for_stages(stages: Sequence[Stage]) -> Schedule:
             return replace(given, dropout=given.dropout * len(stages)) if len(given.dropout) == 1 else given
 
@@ -105,7 +105,7 @@ def _winner(folder: Path) -> Candidate:
 def _of_rates(rates: Iterable[Any], name: str | None = None) -> Candidate:
     try:
         values = list(map(float, rates))
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         values = []
     if not values:
         raise InputError(f"{rates!r:.80} is not a formula, an output folder, a schedule or a list of rates.")

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
 
+lazy from scipy.special import stdtrit
+
 CONFIDENCE = 0.95
 LEAST_GAIN = 0.01
 BETTER, WORSE, NO_EFFECT, TOO_FEW, DIVERGED = "better", "worse", "no effect", "too few seeds", "a run diverged"
@@ -32,8 +34,6 @@ def planned_looks(most_seeds: int) -> list[int]:
 
 def margin_per_sd(n_seeds: int, n_looks: int = 1) -> float:
     """Half of Student's interval, with Bonferroni's correction for the looks. It is NaN for one seed."""
-    from scipy.special import stdtrit
-
     return float(stdtrit(n_seeds - 1, 1 - (1 - CONFIDENCE) / n_looks / 2)) / math.sqrt(n_seeds)
 
 

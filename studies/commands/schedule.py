@@ -14,6 +14,7 @@ from dropout_decay.schedules.timeline import one_or_each, whole
 from dropout_decay.studies.config.placement import Placement
 from dropout_decay.studies.config.study import Study
 from dropout_decay.studies.displayable import Displayable
+lazy from dropout_decay.search.runs.cell import GptCell
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,6 @@ def stages_for(frozen: FrozenFormula, study: Study, protocol: Protocol, placemen
     """The corpus is read only if the formula needs its difficulty."""
     if not (frozen.formula.needs_corpus and (study.corpus or study.use_cached_data)):
         return protocol.stages
-    from dropout_decay.search.runs.cell import GptCell
-
     return GptCell.prepare(study.open_corpus(), protocol, placement.cache_dir).stages
 
 

@@ -181,7 +181,7 @@ def _against_controls(
     notes += [*seeds.notes, _NOISE_OF_THE_SEARCH]
     contests = (compare(runner, cell, [Contest(key, own, [rival])], seeds) for cell, (own, rival) in pairs.items())
     runner.ledger.add(*(claims := [replace(claim, notes=notes) for (claim,) in runner.run(side_by_side(contests))]))
-    return list(map(_summary, controls, rivals)), claims
+    return list(map(_summary, controls, rivals, strict=True)), claims
 
 
 def search_in(job: Job, study: Study, cells: Sequence[Cell], *, has_control: bool = True) -> SearchReport:
@@ -200,7 +200,7 @@ def search_in(job: Job, study: Study, cells: Sequence[Cell], *, has_control: boo
         runner.run(side_by_side(of.run(settings.most_trials, seconds) for of in searches))
         winners = _name_winners(searches, runner, notes)
         controls, claims = _against_controls(job, study, searches, winners, notes) if is_joint else ([], [])
-    studies = [of for pair in zip_longest(map(_summary, searches, winners), controls) for of in pair if of]
+    studies = [of for pair in zip_longest(map(_summary, searches, winners, strict=True), controls) for of in pair if of]
     job.record_notes(notes)
     comparisons = [of for claim in claims for of in claim.comparisons]
     report = SearchReport(studies, comparisons, runner.stages_trained, runner.stages_reused, job.folder, notes)

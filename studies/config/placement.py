@@ -12,6 +12,7 @@ from dropout_decay.base.errors import InputError
 from dropout_decay.base.files import content_hash
 from dropout_decay.base.record import Record, Whole
 from dropout_decay.model.protocol import Protocol
+lazy from dropout_decay.search.runs.own_cell import OwnCell
 
 MOST_WORKERS = 1000
 JOIN_FILE = "join.json"
@@ -108,8 +109,6 @@ _FOR_THE_GPT = {
 
 
 def check_own_cells(groups: Sequence[Any], settings: Mapping[str, Any]) -> None:
-    from dropout_decay.search.runs.own_cell import OwnCell
-
     if not groups[0]:
         raise InputError("Give at least one cell.")
     for cells in groups:

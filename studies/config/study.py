@@ -21,6 +21,7 @@ from dropout_decay.schedules.formula.terms import check_form
 from dropout_decay.schedules.knobs import KNOBS, formula_knobs
 from dropout_decay.search.settings import SearchSettings
 from dropout_decay.studies.claims.statistics import LEAST_GAIN, planned_looks
+lazy from dropout_decay.data.tokens.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
 PRESET_FOLDER = Path(__file__).with_name("presets")
@@ -126,8 +127,6 @@ def _with_tokenizers_vocabulary(fields: dict[str, Any]) -> dict[str, Any]:
     stated = protocol.model_dump(exclude_unset=True) if isinstance(protocol, Protocol) else protocol
     if not (isinstance(fields.get("tokenizer"), str | Path) and isinstance(stated, Mapping)) or "vocab_size" in stated:
         return fields
-    from dropout_decay.data.tokens.tokenizer import Tokenizer
-
     vocab_size = max(Tokenizer.load(str(fields["tokenizer"])).vocab_size, FEWEST_TOKEN_IDS)
     return fields | {"protocol": {**stated, "vocab_size": vocab_size}}
 

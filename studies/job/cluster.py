@@ -20,6 +20,7 @@ from dropout_decay.search.cluster.tasks import JobSpec, pack
 from dropout_decay.search.runs.cell import Cell
 from dropout_decay.search.runs.ledger import Ledger
 from dropout_decay.studies.config.placement import JOIN_FILE, Placement
+lazy from dropout_decay.search.cluster.slurm import SlurmPool
 
 
 def _other_cluster(placement: Placement) -> Client:
@@ -47,8 +48,6 @@ def _environment(device: str, n_workers: int, *, is_for_own_cells: bool) -> dict
 def _pool(job: str, folder: Path, placement: Placement, engine: Engine | None) -> Pool:
     logs, size, devices = folder / "logs", placement.n_workers, placement.devices
     if placement.slurm is not None:
-        from dropout_decay.search.cluster.slurm import SlurmPool
-
         return SlurmPool(logs, folder / JOIN_FILE, size, job, placement.device, placement.slurm)
     if not size:
         return Pool(logs, is_ours=not placement.uses_other_cluster)

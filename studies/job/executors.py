@@ -21,6 +21,8 @@ from dropout_decay.search.runs.ledger import Ledger
 from dropout_decay.search.runs.own_cell import OwnExecutor
 from dropout_decay.search.runs.stage_cache import StageCache
 from dropout_decay.studies.config.placement import JOIN_FILE, Placement
+lazy from dropout_decay.search.cluster.slurm import check_slurm
+lazy from dropout_decay.studies.job.cluster import check_cluster, open_cluster
 
 
 def check_placement(placement: Placement, protocols: Sequence[Protocol]) -> None:
@@ -30,12 +32,8 @@ def check_placement(placement: Placement, protocols: Sequence[Protocol]) -> None
     if placement.slurm is not None:
         if not find_spec("submitit"):
             raise InputError("--slurm needs submitit. Install dropout-decay with its `slurm` extra.")
-        from dropout_decay.search.cluster.slurm import check_slurm
-
         check_slurm(placement.slurm)
     if placement.has_workers:
-        from dropout_decay.studies.job.cluster import check_cluster
-
         check_cluster(placement)
     if not placement.trains_here:
         if placement.device not in ("auto", "cpu", "cuda", "mps"):
@@ -86,8 +84,6 @@ def open_executor(
     if any(isinstance(cell, GptCell) for cell in cells):
         engine = _local_engine(ledger, placement) if placement.trains_here else _engine_elsewhere(ledger, placement)
     if placement.has_workers:
-        from dropout_decay.studies.job.cluster import open_cluster
-
         with open_cluster(job_name(ledger), ledger, placement, cells, engine, progress) as executor:
             yield executor
         return

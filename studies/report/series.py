@@ -109,7 +109,7 @@ class CellResults:
 
 
 def _points(cell: CellResults, losses: Losses) -> SeedRun:
-    ends = map(Point, (stage.sampled_tokens for stage in cell.stages), losses.val, losses.train)
+    ends = map(Point, (stage.sampled_tokens for stage in cell.stages), losses.val, losses.train, strict=True)
     trace = [Point(step * cell.protocol.tokens_per_step, *of) for step, *of in losses.trace] if cell.protocol else []
     return SeedRun(list(ends), losses.claim, trace)
 

@@ -71,7 +71,7 @@ def test_a_port_says_nothing_to_http_or_without_the_jobs_certificate(processes, 
                 with context.wrap_socket(plain) if context else plain as connection:
                     connection.sendall(request)
                     return connection.recv(100)
-            except (ssl.SSLError, ConnectionError):
+            except ssl.SSLError, ConnectionError:
                 return b""
 
     def context_of(security):
