@@ -124,3 +124,21 @@ def test_a_formula_knows_whether_it_has_seen_a_fixed_corpus(fitted):
         load_formula(name).check_fits(Protocol().stages)
         with pytest.raises(InputError, match='Use "tuned"'):
             load_formula(name).check_fits(fixed)
+
+
+def test_the_shipped_recipe_is_what_its_recorded_runs_give_and_can_be_extended(tmp_path):
+    shipped, again = load_formula("tuned"), fit("tuned", tmp_path / "again.json")
+    for stages in (cell.stages for cell in shipped.cells):
+        assert again.fitted.rates(stages) == pytest.approx(shipped.formula.rates(stages), abs=0.01)
+        assert again.fitted.schedule(stages, "").lr == pytest.approx(shipped.formula.schedule(stages, "").lr, rel=0.05)
+    assert load_formula(again.formula).corpora == shipped.corpora
+    larger = recipe_table(cells=[CELLS[0].replace(model="8x8x256")]).assign(warmup=0.03)
+    larger.to_parquet(tmp_path / "larger.parquet")
+    extended = fit(["tuned", tmp_path / "larger.parquet"], tmp_path / "extended.json")
+    assert (extended.n_cells, set(extended.fitted.knobs)) == (len(shipped.cells) + 1, set(shipped.formula.knobs))
+
+
+def test_the_shipped_recipe_is_constant_on_a_fixed_corpus():
+    (frozen := load_formula("tuned")).check_fits(stages := CELLS[1].stages)
+    schedule = frozen.formula.schedule(stages, "")
+    assert len(set(schedule.dropout)) == len(set(schedule.weight_decay)) == 1

@@ -55,7 +55,7 @@ def test_status_counts_the_runs(calibration):
     assert found.formula == calibration.formula
 
 
-@pytest.mark.parametrize("name", ["quick", "laptop", "desktop", "reference"])
+@pytest.mark.parametrize("name", ["quick", "recipe", "fixed", "broad", "laptop", "desktop", "reference"])
 def test_the_calibration_presets_can_identify_a_formula(name):
     study = load_study(name)
     check_calibration(study)
