@@ -1,4 +1,4 @@
-"""Find dropout schedules for language models trained on a growing corpus."""
+"""Find training schedules for language models with limited data."""
 
 from dropout_decay.api import (
     cache,

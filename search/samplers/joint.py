@@ -21,6 +21,7 @@ _DECAY_WITH_RATES, _DECAY_WITH_LR = 0.35, 0.45
 # Standard deviations of the optimum about the start: of dropout's level and tilt, of those of another knob by stage,
 # and of any other knob as a share of its range. docs/sampler.md says how they were chosen.
 _RATE_SDS, _BY_STAGE_SDS, _SHARE_OF_RANGE = (0.08, 0.08), (0.25, 0.15), 0.2
+_LEAST_LOG_SD = 0.2  # or a narrow range would keep the search from its ends
 # A short search learns only a few directions, so single stages and minor knobs are freed by degrees.
 _MAIN_KNOBS = ("lr", "weight_decay")
 _TRIALS_TO_FREE, _FREEDOM_AT_FIRST = 32, 0.4
@@ -49,7 +50,7 @@ class JointPrior(Prior):
         for name, knob in self._single.items():
             share = max(freedom, _FREEDOM_AT_FIRST) if has_main and name not in _MAIN_KNOBS else 1.0
             low, high = map(knob.scaled, space.searched[name])
-            spreads.append(np.array([[share * _SHARE_OF_RANGE * (high - low)]]))
+            spreads.append(np.array([[share * max(_SHARE_OF_RANGE * (high - low), _LEAST_LOG_SD * bool(knob.least))]]))
         self.optimum_spread = block_diag(*spreads)
 
         if "weight_decay" in self._staged:
