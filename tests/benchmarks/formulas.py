@@ -1,15 +1,17 @@
-"""Hold formulas out for real, cell by cell, and print each one's gains as a line of JSON.
+"""Hold a formula out for real, cell by cell, and print its gains in each as a line of JSON.
 
     python tests/benchmarks/formulas.py tuned default --corpora CORPUS... --cells 2x4x80/3000/150 2x4x80/20000x20
 
 A cell is model/first cap/steps per stage, with five caps that double, or model/tokens x epochs for a fixed corpus. The
-rest of the protocol is that of --study. On a fixed corpus, the first formula also meets the usual settings: dropout
-0.1 and weight decay 0.1, under its own learning-rate schedule.
+rest of the protocol is that of --study. Later formulas are only run beside the first, which spares tuning their controls.
+On a fixed corpus they give way to the usual settings: dropout 0.1 and weight decay 0.1, under the first formula's
+learning-rate schedule.
 """
 
 import argparse
 import json
 import tempfile
+from collections import defaultdict
 from dataclasses import asdict
 from pathlib import Path
 
@@ -26,11 +28,16 @@ def sizes_of(cell):
     return {"model": model, "stream_token_caps": caps, "stage_steps": int(steps[0])}
 
 
-def against_the_usual(held_out, study, **settings):
+def gains_over_rivals(held_out, formulas, study, **settings):
     own = held_out.schedules[held_out.candidate]
-    usual = own | {name: [0.1] * len(own["dropout"]) for name in ("dropout", "weight_decay")}
-    runs = run(study, schedules={"usual": usual, "own": own}, dropout_rates=[], formulas=[], **settings).runs
-    return asdict(paired_gain(*([of.val_loss[-1] for of in runs if of.schedule == name] for name in ("usual", "own"))))
+    schedules = {"own": own}
+    if "epochs" in settings:
+        schedules["usual"] = own | {name: [0.1] * len(own["dropout"]) for name in ("dropout", "weight_decay")}
+        formulas = []
+    losses = defaultdict(list)
+    for of in run(study, schedules=schedules, dropout_rates=[], formulas=formulas, **settings).runs:
+        losses[of.schedule].append(of.val_loss[-1])
+    return {name: asdict(paired_gain(rival, losses["own"])) for name, rival in losses.items() if name != "own"}
 
 
 def main():
@@ -54,12 +61,11 @@ def main():
         for corpus, cell in ((corpus, cell) for corpus in corpora for cell in cells):
             sizes = sizes_of(cell)
             sizes |= {"models": sizes.pop("model"), "corpus": corpus}
-            report = holdout(formulas, study, **sizes, **settings, **tuning)
+            report = holdout(formulas[0], study, **sizes, **settings, **tuning)
             first = report.cells[0]
             row = {"cell": first.cell, "schedules": first.schedules, "split": first.split and asdict(first.split)}
             row["comparisons"] = list(map(asdict, report.comparisons))
-            if "epochs" in sizes:
-                row["usual"] = against_the_usual(first, study, **sizes, **settings)
+            row["rivals"] = gains_over_rivals(first, formulas[1:], study, **sizes, **settings)
             print(json.dumps(row), flush=True)
 
 

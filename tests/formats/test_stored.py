@@ -11,11 +11,12 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import safetensors.torch
+import torch
 
 import dropout_decay as dd
 from dropout_decay.model.gpt.stack import Stack
 from dropout_decay.search.runs.ledger import Ledger
-from tests.formats.write import ENGINE, KEPT
+from tests.formats.write import ENGINE, KEPT, small_scheduler
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.zip"))
 only_version_1 = pytest.mark.parametrize("facts", ARCHIVES[:1], indirect=True, ids=["v1"])
@@ -63,6 +64,13 @@ def test_tokens_losses_checkpoints_and_weights_are_used_as_they_are(facts):
         assert dd.inspect_tokens("some text to read", folder).runs[0].mean_loss == pytest.approx(
             facts["token_loss"], 1e-4
         )
+
+
+@pytest.mark.parametrize("facts", ARCHIVES[1:], indirect=True, ids=lambda path: path.stem)
+def test_a_scheduler_goes_on_from_its_state(facts):
+    scheduler, state = small_scheduler(), torch.load("scheduler.pt")
+    scheduler.load_state_dict(state)
+    assert (scheduler.state_dict()["step"], scheduler.state_dict()["last_rates"]) == (3, state["last_rates"])
 
 
 @only_version_1

@@ -1,6 +1,6 @@
 """Write this version's files of every stored format as an archive, which later versions must open.
 
-Run it when a format's version rises: python tests/formats/write.py tests/formats/v2.zip
+Run it when a format's version rises: python -m tests.formats.write tests/formats/v3.zip
 Never write an existing archive again.
 """
 
@@ -13,11 +13,17 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from dropout_decay import calibrate, inspect_tokens, run
+import torch
+
+from dropout_decay import DropoutScheduler, calibrate, inspect_tokens, run
 from tests.support import TINY_STUDY, made_up_text
 
 ENGINE = {"device": "cpu", "precision": "float32", "cache_dir": "cache"}
 KEPT = {"models": ["1x1x4"], "seeds": [1], "stage_steps": 2}
+
+
+def small_scheduler():
+    return DropoutScheduler(torch.nn.Sequential(torch.nn.Dropout()), [0.3, 0.1], stage_steps=2)
 
 
 def write_files():
@@ -27,6 +33,9 @@ def write_files():
     report = calibrate("tiny.toml", output_dir="calibration", cache_gib=0, **ENGINE)
     shutil.rmtree("cache/stages")
     kept = run("tiny.toml", schedules={"mine": [0.3, 0.2, 0.1]}, output_dir="run", keep_weights=True, **KEPT, **ENGINE)
+    scheduler = small_scheduler()
+    scheduler.seek(3)
+    torch.save(scheduler.state_dict(), "scheduler.pt")
     facts = {
         "coefficients": report.fit.fitted.coefficients,
         "gains": [comparison.gain for comparison in report.comparisons],
@@ -37,13 +46,13 @@ def write_files():
 
 
 def leave_no_trace_of(folder):
-    for path in [*Path().glob("*/*.resolved.toml")]:
+    for path in [*Path().glob("*/**/*.toml")]:
         path.write_text(path.read_text().replace(str(folder), ".."))
     for path in Path().glob("*/activity.json"):
         path.write_text(json.dumps(json.loads(path.read_text()) | {"process": "host:1"}))
     for path in Path().glob("*/runs.db"):
         with contextlib.closing(sqlite3.connect(path)) as database:
-            database.execute("UPDATE folder SET host = 'host'")
+            database.execute("UPDATE command SET study = replace(study, ?, '..')", [str(folder)])
             database.commit()
             database.execute("VACUUM")
 
