@@ -1,5 +1,6 @@
 """Checking that an engine computes what the CPU does. A device can be silently wrong."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -124,9 +125,21 @@ def check_resume(engine: Engine) -> list[Check]:
     return [Check("resume", error, 0.0 if engine.kind == "cpu" else 0.02 if engine.precision == "bfloat16" else 1e-3)]
 
 
+def check_products(engine: Engine, protocol: Protocol = PROTOCOL) -> list[Check]:
+    """A protocol's longest sums at their real sizes, each written into the middle of a buffer, as gradients are."""
+    kernels, width, errors = engine.build_kernels(protocol), protocol.shape.width, []
+    generator = torch.Generator().manual_seed(0)
+    for length in (protocol.tokens_per_step, protocol.vocab_size):
+        left, right = torch.randn(2, 2, length, width, generator=generator).to(engine.dtype)
+        layers = torch.zeros(2, 2, width, width, dtype=engine.dtype, device=engine.device)
+        kernels.long_product(left.to(engine.device).mT, right.to(engine.device), out=layers[1])
+        errors.append(_relative_error(layers[1].cpu().float(), left.float().mT @ right.float()))
+    return [Check("long products", float(np.max(errors)), 0.02 if engine.precision == "bfloat16" else 1e-4)]
+
+
 def run_checks(engine: Engine, *, short: bool) -> tuple[list[Check], list[str]]:
     checks, crashes = [], []
-    for check in (check_step, check_drop_shares, *([] if short else [check_resume])):
+    for check in (check_step, check_drop_shares, *([] if short else [check_products, check_resume])):
         try:
             with torch.cuda.device(engine.cuda_device):
                 checks += check(engine)
@@ -135,11 +148,18 @@ def run_checks(engine: Engine, *, short: bool) -> tuple[list[Check], list[str]]:
     return checks, crashes
 
 
-def require_sound(engine: Engine) -> None:
-    """The short form, for devices that have been silently wrong before."""
-    checks, crashes = run_checks(engine, short=True)
-    if failures := [check.name for check in checks if not check.passed] + crashes:
+def _refuse_failures(engine: Engine, checks: list[Check], crashes: Sequence[str] = ()) -> None:
+    if failures := [*(check.name for check in checks if not check.passed), *crashes]:
         raise InputError(
             f"{engine.device} does not compute what the CPU does ({'; '.join(failures)}). Use --device cpu, "
             "and report the output of `dropout-decay doctor`."
         )
+
+
+def require_sound(engine: Engine) -> None:
+    """The short form, for devices that have been silently wrong before."""
+    _refuse_failures(engine, *run_checks(engine, short=True))
+
+
+def require_sound_products(engine: Engine, protocol: Protocol) -> None:
+    _refuse_failures(engine, check_products(engine, protocol))

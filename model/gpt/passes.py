@@ -113,8 +113,8 @@ def write_gradients(kernels: Kernels, weights: Weights, windows: Tensor, dropout
     inputs, targets = _inputs_and_targets(windows)
     logits, tape = _forward(kernels, weights, inputs, dropout)
     d_logits = kernels.losses_backward(logits, targets)
-    torch.bmm(tape.final.values.mT, d_logits, out=grads.head[0])
-    normed, d_normed = tape.final, torch.bmm(d_logits, weights.head[0].mT)
+    kernels.long_product(tape.final.values.mT, d_logits, out=grads.head[0])
+    normed, d_normed = tape.final, kernels.long_product(d_logits, weights.head[0].mT)
     del logits, d_logits
     d_stream = torch.zeros_like(d_normed, dtype=torch.float32)
     for layer in reversed(range(len(weights.qkv))):
@@ -122,16 +122,16 @@ def write_gradients(kernels: Kernels, weights: Weights, windows: Tensor, dropout
         saved = tape.layers.pop()
 
         d_branch = kernels.add_norm_backward(d_stream, d_normed, normed, Site(dropout, first_site + 2))
-        torch.bmm(saved.hidden.mT, d_branch, out=grads.down[layer])
+        kernels.long_product(saved.hidden.mT, d_branch, out=grads.down[layer])
         d_expanded = kernels.expand_backward(d_branch, weights.down[layer], saved.expansion)
-        torch.bmm(saved.before_mlp.values.mT, d_expanded, out=grads.up[layer])
+        kernels.long_product(saved.before_mlp.values.mT, d_expanded, out=grads.up[layer])
         normed, d_normed = saved.before_mlp, torch.bmm(d_expanded, weights.up[layer].mT)
 
         d_branch = kernels.add_norm_backward(d_stream, d_normed, normed, Site(dropout, first_site + 1))
-        torch.bmm(saved.mixed.mT, d_branch, out=grads.out[layer])
+        kernels.long_product(saved.mixed.mT, d_branch, out=grads.out[layer])
         d_mixed = torch.bmm(d_branch, weights.out[layer].mT)
         d_qkv = kernels.attend_backward(d_mixed, saved.attention, Site(dropout, first_site))
-        torch.bmm(saved.before_attention.values.mT, d_qkv, out=grads.qkv[layer])
+        kernels.long_product(saved.before_attention.values.mT, d_qkv, out=grads.qkv[layer])
         normed, d_normed = saved.before_attention, torch.bmm(d_qkv, weights.qkv[layer].mT)
 
     d_embedded = kernels.add_norm_backward(d_stream, d_normed, normed, Site(dropout, 0))

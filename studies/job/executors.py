@@ -9,7 +9,7 @@ import torch
 from dropout_decay.base.errors import InputError
 from dropout_decay.base.files import content_hash
 from dropout_decay.base.progress import Progress
-from dropout_decay.model.devices.checks import require_sound
+from dropout_decay.model.devices.checks import require_sound, require_sound_products
 from dropout_decay.model.devices.engine import Engine, choose_engine, engine_like
 from dropout_decay.model.devices.layout import measure_limits
 from dropout_decay.model.protocol import Protocol
@@ -44,6 +44,8 @@ def check_placement(placement: Placement, protocols: Sequence[Protocol]) -> None
         raise InputError(f"Runs from {' and '.join(map(str, engines))} cannot be paired. Give devices of one kind.")
     for protocol in protocols:
         measure_limits(protocol, engines[0])
+        if engines[0].kind == "mps":
+            require_sound_products(engines[0], protocol)
 
 
 def job_name(ledger: Ledger) -> str:

@@ -70,6 +70,7 @@ class MpsHazards(TorchDispatchMode):
         kwargs, name = kwargs or {}, operation.name()
         assert not any(banned in name for banned in self.BANNED), name
         assert not kwargs.get("non_blocking") and not ("copy_" in name and args[2:] == (True,)), name
+        assert "bmm" not in name or args[-1].shape[1] < 32_767, name
         given = dict(zip((argument.name for argument in operation._schema.arguments), args, strict=False)) | kwargs
         for argument in operation._schema.arguments:
             if argument.alias_info and argument.alias_info.is_write:
@@ -89,6 +90,29 @@ def test_the_mps_configuration_avoids_its_hazards_and_never_reads_from_the_devic
         losses = list(losses_of(train_stack(SMALL, tokens, PORTABLE, Span(range(2)), runs)).values())
     assert watched.reads == 0
     assert all(of.final < of.val[0] < 5.6 for of in losses)
+
+
+@pytest.mark.parametrize("sizes", [{"vocab_size": 33_000, "batch_size": 1}, {"batch_size": 4200}], ids=str)
+def test_long_sums_are_taken_in_pieces_that_give_the_same_gradients(sizes):
+    protocol = SMALL.replace(model="1x1x8", block_size=8, **sizes)
+    tokens = load_tokens(protocol, random_splits(protocol), PORTABLE)
+    whole, pieces = (Stack(protocol, [1], tokens, engine) for engine in (FLOAT32, PORTABLE))
+    list(whole.train(1, 900, dropout=0.0, lr=1e-3, weight_decay=0.1))
+    with MpsHazards():
+        list(pieces.train(1, 900, dropout=0.0, lr=1e-3, weight_decay=0.1))
+    for name, expected in whole.export(0).items():
+        assert "mean" not in name or (pieces.export(0)[name] - expected).norm() <= 1e-4 * expected.norm(), name
+
+
+@pytest.mark.parametrize("is_faulty", [lambda left, out: out.storage_offset(), lambda left, out: left.shape[2] > 5000])
+def test_a_device_whose_products_fail_at_a_jobs_sizes_is_refused(monkeypatch, is_faulty):
+    protocol, bmm = SMALL.replace(vocab_size=6000), torch.bmm
+    checks.require_sound_products(PORTABLE, protocol)
+    monkeypatch.setattr(
+        torch, "bmm", lambda left, right, out: bmm(left, right, out=None if is_faulty(left, out) else out)
+    )
+    with pytest.raises(InputError, match="long products"):
+        checks.require_sound_products(PORTABLE, protocol)
 
 
 def test_the_hazard_mode_does_fail():

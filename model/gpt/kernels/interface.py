@@ -80,6 +80,10 @@ class Kernels(ABC):
         self.vocab, self.dtype = protocol.vocab_size, dtype
         self.rotations = rotary_table(protocol).to(device)
 
+    def long_product(self, left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+        """`bmm`, where the sum runs over a step's tokens or the vocabulary."""
+        return torch.bmm(left, right, out=out)
+
     @abstractmethod
     def add_norm(self, stream: Tensor, branch: Tensor, site: Site | None) -> Normed:
         """Add the dropped-out branch to the float32 stream, in place, and normalise the sum."""

@@ -27,6 +27,8 @@ from dropout_decay.model.protocol import Protocol
 from dropout_decay.model.randomness import derive
 
 NoiseSource = Callable[[int, int, tuple[int, int], torch.device], Tensor]
+# On Apple's M1 and M2, `bmm` can be silently wrong when it sums 32,767 terms or more.
+_LONGEST_SUM = 16_384
 
 
 def host_noise(key: int, site: int, shape: tuple[int, int], device: torch.device) -> Tensor:
@@ -68,6 +70,15 @@ class PlainKernels(Kernels):
         self.turns_back = torch.view_as_complex(self.rotations * torch.tensor([1.0, -1.0], device=device))
         self.future = torch.full((self.block, self.block), -math.inf).triu(1).to(device, dtype)
         self.masks: dict[int, Tensor] = {}  # by site, from a forward pass until its backward pass
+
+    def long_product(self, left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+        if self.noise is host_noise or right.shape[1] <= _LONGEST_SUM:
+            return torch.bmm(left, right, out=out)
+        first, *rest = zip(left.split(_LONGEST_SUM, 2), right.split(_LONGEST_SUM, 1), strict=True)
+        total = torch.bmm(*(part.contiguous() for part in first), out=out)
+        for parts in rest:
+            total += torch.bmm(*(part.contiguous() for part in parts))
+        return total
 
     def _draw_mask(self, site: Site, like: Tensor) -> Tensor:
         """1 where an element is kept, in `like`'s shape and type."""
