@@ -3,11 +3,15 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 from collections import Counter
+from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from tests.support import strict_json
 
@@ -97,6 +101,26 @@ def test_imports_point_one_way():
     }
     assert len(SOURCE) > 100
     assert not upward
+
+
+def test_every_import_is_declared_and_the_lowest_versions_are_those_that_are_tested():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [line for name, lines in project["optional-dependencies"].items() if name != "dev" for line in lines]
+    declared = {canonicalize_name(of.name): of for of in map(Requirement, project["dependencies"] + extras)}
+    owners = packages_distributions()
+    imported = {module.split(".")[0] for file in SOURCE for module in imports(file)}
+    undeclared = {
+        module
+        for module in imported - sys.stdlib_module_names - {"dropout_decay"}
+        if not declared.keys() & set(map(canonicalize_name, owners.get(module, [])))
+    }
+    # PyTorch's CUDA builds bring it.
+    assert undeclared == {"triton"}
+    pins = map(Requirement, (ROOT / "constraints.txt").read_text().splitlines()[1:])
+    tested = {canonicalize_name(pin.name): next(iter(pin.specifier)).version for pin in pins}
+    for name, requirement in declared.items():
+        (lowest,) = (bound.version for bound in requirement.specifier if bound.operator == ">=")
+        assert f"{tested[name]}.".startswith(f"{lowest}."), name
 
 
 def test_no_folder_has_more_than_14_modules():

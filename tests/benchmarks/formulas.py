@@ -3,9 +3,9 @@
     python tests/benchmarks/formulas.py tuned default --corpora CORPUS... --cells 2x4x80/3000/150 2x4x80/20000x20
 
 A cell is model/first cap/steps per stage, with five caps that double, or model/tokens x epochs for a fixed corpus. The
-rest of the protocol is that of --study. Later formulas are only run beside the first, which spares tuning their controls.
-On a fixed corpus they give way to the usual settings: dropout 0.1 and weight decay 0.1, under the first formula's
-learning-rate schedule.
+rest of the protocol is that of --study. Later formulas are only run beside the first, which spares tuning their
+controls. On a fixed corpus they give way to the usual settings: dropout 0.1 and weight decay 0.1, under the first
+formula's learning-rate schedule.
 """
 
 import argparse
