@@ -1,7 +1,7 @@
 # Name another interpreter with `make PYTHON=...`.
 PYTHON ?= $(shell for p in python3 python3.15 python; do \
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 15))' 2>/dev/null && echo $$p && break; done)
-INSTALL := .venv/bin/python -m pip install --quiet --constraint constraints.txt --editable
+INSTALL := .venv/bin/python -m pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable
 
 .PHONY: quickstart test lint
 

@@ -34,6 +34,7 @@ def main():
     parser.add_argument("--cell", default="2x4x80/3000/150")
     parser.add_argument("--trials", type=int, nargs=2, default=[12, 100], metavar=("GUIDED", "GP"))
     parser.add_argument("--study-seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--gp-seeds", type=int, nargs="+", default=[0, 1, 2], help="the study seeds of the GP")
     parser.add_argument("--seeds", type=int, nargs="+", default=range(1001, 1009), help="of the comparison")
     parser.add_argument("--device")
     arguments = parser.parse_args()
@@ -41,20 +42,21 @@ def main():
     preset, shared = load_study("recipe"), {"corpus": arguments.corpus, "device": arguments.device}
     protocol = preset.protocol.replace(**sizes_of(arguments.cell))
     study = preset.replace(cells=(), protocol=protocol, search={"knobs": preset.search.knobs})
-    for seed in arguments.study_seeds:
-        with tempfile.TemporaryDirectory() as folder:
-            found = {
-                sampler: winner(
-                    study, sampler=sampler, trials=trials, seed=seed, output_dir=Path(folder, sampler), **shared
-                )
-                for sampler, trials in zip(("guided", "gp"), arguments.trials, strict=True)
-            }
-            schedules = {sampler: of.schedule for sampler, of in found.items()}
-            runs = run(study, schedules=schedules, seeds=list(arguments.seeds), output_dir=folder, **shared).runs
-        fresh = {name: statistics.fmean(of.val_loss[-1] for of in runs if of.schedule == name) for name in found}
-        in_search = {name: of.winner_loss for name, of in found.items()} | {"start": found["guided"].first_loss}
-        row = {"study_seed": seed, "behind": fresh["guided"] - fresh["gp"], "fresh": fresh, "in_search": in_search}
-        print(json.dumps(row | {"schedules": schedules}), flush=True)
+    searches = zip(("guided", "gp"), arguments.trials, (arguments.study_seeds, arguments.gp_seeds), strict=True)
+    with tempfile.TemporaryDirectory() as folder:
+        found = {
+            (name := f"{sampler}_{seed}"): winner(
+                study, sampler=sampler, trials=trials, seed=seed, output_dir=Path(folder, name), **shared
+            )
+            for sampler, trials, seeds in searches
+            for seed in seeds
+        }
+        schedules = {name: of.schedule for name, of in found.items()}
+        runs = run(study, schedules=schedules, seeds=list(arguments.seeds), output_dir=folder, **shared).runs
+    for name, search in found.items():
+        fresh = statistics.fmean(of.val_loss[-1] for of in runs if of.schedule == name)
+        losses = {"first_trial": search.first_loss, "winner": search.winner_loss, "on_fresh_seeds": fresh}
+        print(json.dumps({"search": name, **losses, "schedule": search.schedule}))
 
 
 if __name__ == "__main__":

@@ -74,7 +74,7 @@ class PlainKernels(Kernels):
     def long_product(self, left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
         if self.noise is host_noise or right.shape[1] <= _LONGEST_SUM:
             return torch.bmm(left, right, out=out)
-        first, *rest = zip(left.split(_LONGEST_SUM, 2), right.split(_LONGEST_SUM, 1), strict=True)
+        first, *rest = zip(torch.split(left, _LONGEST_SUM, 2), torch.split(right, _LONGEST_SUM, 1), strict=True)
         total = torch.bmm(*(part.contiguous() for part in first), out=out)
         for parts in rest:
             total += torch.bmm(*(part.contiguous() for part in parts))
