@@ -2,6 +2,7 @@
 
 import os
 import socket
+import ssl
 import tempfile
 import time
 from collections.abc import Iterator
@@ -22,6 +23,30 @@ FORMAT_VERSION = 1
 _CREDENTIAL_SECONDS = 300 * 86_400  # Dask's certificates last a year
 # Nobody looks at a dashboard, so the timers that feed it would only take the interpreter's lock from the trainer.
 _QUIET = {"worker.profile.enabled": False, "admin.tick.interval": "1s", "admin.system-monitor.interval": "10s"}
+
+
+class _Socket(ssl.SSLSocket):
+    """A write to a dead peer leaves its error in OpenSSL's queue, where it would close the thread's other connections.
+
+    See https://github.com/python/cpython/issues/148594.
+    """
+
+    def send(self, data: Any, flags: int = 0) -> int:
+        try:
+            return super().send(data, flags)
+        except ssl.SSLError:  # such as a full buffer, which leaves nothing behind
+            raise
+        except OSError:
+            with suppress(ssl.SSLError):  # Python empties the queue when it refuses a list of ciphers
+                ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).set_ciphers("")
+            raise
+
+
+class _Security(distributed.Security):
+    def _get_tls_context(self, tls: dict[str, Any], purpose: ssl.Purpose) -> Any:
+        context = super()._get_tls_context(tls, purpose)  # type: ignore[no-untyped-call]
+        context.sslsocket_class = _Socket
+        return context
 
 
 class JoinFile(Record):
@@ -56,7 +81,7 @@ class JoinFile(Record):
     def security(self) -> distributed.Security:
         parts = {"cert": self.certificate, "key": self.key}
         roles = {f"tls_{role}_{part}": parts[part] for role in ("client", "scheduler", "worker") for part in parts}
-        return distributed.Security(require_encryption=True, tls_ca_file=self.certificate, **roles)
+        return _Security(require_encryption=True, tls_ca_file=self.certificate, **roles)  # type: ignore[no-untyped-call]
 
 
 def _is_private(path: Path) -> bool:

@@ -6,6 +6,7 @@ import socket
 import ssl
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -13,7 +14,7 @@ from distributed import Client, Security
 
 from dropout_decay import InputError, worker
 from dropout_decay.search.cluster.network import JoinFile, own_scheduler
-from tests.search.cluster.support import ROOT, Command, busy, free_port
+from tests.search.cluster.support import ROOT, Command, busy, free_port, wait_until
 
 # Python imports this as it starts, in the job and in each of its workers. It also stops what the job must not do.
 AUDIT = """
@@ -137,3 +138,23 @@ def test_a_job_without_workers_imports_no_dask(tiny, tmp_path):
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     imported = set(subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment).split())
     assert b"torch" in imported and not imported & {b"dask", b"distributed"}
+
+
+def test_a_write_to_a_dead_peer_breaks_no_other_connection():
+    made = Security.temporary()
+    security = JoinFile(job="run", certificate=made.tls_ca_file, key=made.tls_client_key).security
+    server, client = security.get_listen_args("scheduler"), security.get_connection_args("worker")
+
+    def connected():
+        with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as other:
+            far = other.submit(client["ssl_context"].wrap_socket, socket.create_connection(listener.getsockname()))
+            return server["ssl_context"].wrap_socket(listener.accept()[0], server_side=True), far.result()
+
+    (to_dead, dead), (to_living, living) = connected(), connected()
+    dead.close()
+    with to_dead, to_living, living:
+        with pytest.raises(OSError):
+            wait_until(lambda: not to_dead.send(b"a task"))
+        to_living.setblocking(False)
+        with pytest.raises(ssl.SSLWantReadError):
+            to_living.recv(1)

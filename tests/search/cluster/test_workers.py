@@ -57,7 +57,6 @@ def test_one_worker_and_its_job_killed_at_random_change_no_bit(start, longer, un
     assert_same(out, undisturbed)
 
 
-@pytest.mark.xfail(reason="At times a worker that wakes as the job ends does not exit cleanly.", strict=False)
 def test_a_worker_with_only_a_copy_of_the_join_file_outlasts_its_job_and_a_silence(start, workspace, tiny, tmp_path):
     corpus, out = shutil.copy(workspace / "first.txt", tmp_path), tmp_path / "out"
     command = ["run", tiny, *ONE_RUN, "--corpus", corpus, "--stage-steps", 400, "--workers", 0, "--json"]
@@ -96,7 +95,6 @@ def test_a_run_whose_workers_keep_dying_is_given_up_with_the_cause(start, tiny, 
     assert (found.state, [of.cause for of in found.failures[:-1]]) == ("failed", ["died"] * 4)
 
 
-@pytest.mark.xfail(reason="At times the job prints a traceback as its last worker leaves.", strict=False)
 def test_unfit_workers_are_refused_and_a_run_that_raises_waits_for_the_same_command(start, tiny, tmp_path, monkeypatch):
     command, out = ["run", tiny, *ONE_RUN, "--workers", 0, "--precision"], tmp_path / "out"
     job, steps = start(*command, "bfloat16"), []
