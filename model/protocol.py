@@ -115,6 +115,9 @@ class Protocol(Record):
     weight_decay: float = Field(default=0.1, ge=0, description="AdamW weight decay")
     grad_clip: float = Field(default=1.0, ge=0, description="largest gradient norm; 0 turns clipping off")
     eval_batches: Positive = Field(default=64, le=MOST_STEPS, description="validation batches after each stage")
+    early_eval_batches: Positive | None = Field(
+        default=None, description="fewer of them after the stages before the last, whose losses decide nothing"
+    )
     train_eval_batches: Count = Field(default=32, le=MOST_STEPS, description="training-prefix batches after each stage")
     trace_eval_batches: Count = Field(default=8, le=MOST_STEPS, description="batches at each trace point")
     log_every: Count = Field(default=500, description="steps between trace points; 0 for none")
@@ -209,8 +212,12 @@ class Protocol(Record):
     def n_eval_batches(self) -> int:
         """In a whole run: the stages', the trace's, and those of the claim."""
         n_points = self.n_steps // self.log_every if self.log_every else 0
-        per_stage = self.eval_batches + self.train_eval_batches
-        return self.n_stages * per_stage + 2 * n_points * self.trace_eval_batches + self.eval_batches
+        at_ends = sum(self.val_batches(stage) + self.train_eval_batches for stage in range(self.n_stages))
+        return at_ends + 2 * n_points * self.trace_eval_batches + self.eval_batches
+
+    def val_batches(self, stage: int) -> int:
+        early = self.early_eval_batches if stage + 1 < self.n_stages else None
+        return min(self.eval_batches, early or self.eval_batches)
 
     @property
     def stages(self) -> tuple[Stage, ...]:

@@ -68,7 +68,7 @@ def _train_stage(stack: Stack, runs: Sequence[Run], stage: int, advance: Advance
     n_traced, is_last = protocol.trace_eval_batches, stage + 1 == protocol.n_stages
     at_trace_points = windows(selection_half(protocol), n_traced, val_offset), windows(range(cap), n_traced)
     at_end = (
-        windows(selection_half(protocol), protocol.eval_batches, val_offset),
+        windows(selection_half(protocol), protocol.val_batches(stage), val_offset),
         windows(range(cap), protocol.train_eval_batches),
         windows(claim_half(protocol), protocol.eval_batches if is_last else 0, val_offset),
     )

@@ -21,6 +21,8 @@ lazy from dropout_decay.model.gpt.kernels.fused import FusedKernels
 ENGINE_VERSION = 1
 PRECISIONS = ("bfloat16", "float32")
 LARGEST_TRITON_HEAD = 128
+# On Apple's M1 and M2, `bmm` can be silently wrong when it sums 32,767 terms or more.
+_LONGEST_SUM = 16_384
 
 
 class Engine(Record):
@@ -48,6 +50,11 @@ class Engine(Record):
     def dtype(self) -> torch.dtype:
         return torch.bfloat16 if self.precision == "bfloat16" else torch.float32
 
+    @property
+    def is_bound_by_dispatch(self) -> bool:
+        """As MPS is, where fewer and larger operations are quicker. A CPU prefers those that fit in its cache."""
+        return self.kernels == "portable" and self.precision == "float32"
+
     def fuses(self, protocol: Protocol) -> bool:
         return self.kernels == "triton" and protocol.shape.head_size <= LARGEST_TRITON_HEAD
 
@@ -55,7 +62,9 @@ class Engine(Record):
         device = torch.device(self.device)
         if self.fuses(protocol):
             return FusedKernels(protocol, device, self.dtype)
-        return PlainKernels(protocol, device, self.dtype, host_noise if self.kernels == "host" else device_noise)
+        if self.kernels == "host":
+            return PlainKernels(protocol, device, self.dtype, host_noise)
+        return PlainKernels(protocol, device, self.dtype, device_noise, _LONGEST_SUM)
 
     def captures(self, kernels: Kernels) -> bool:
         # The plain kernels seed their noise on the host, which a graph would freeze.

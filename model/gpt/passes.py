@@ -30,6 +30,18 @@ class Weights(NamedTuple):
     def zeros(self) -> Weights:
         return Weights(*map(torch.zeros_like, self))
 
+    def in_one_buffer(self) -> tuple[Weights, Tensor]:
+        """A copy, and all of it as rows of the model's width, each of which belongs to one member."""
+        buffer = torch.cat([kind.flatten() for kind in self])
+        parts = torch.split(buffer, [kind.numel() for kind in self])
+        return Weights(*map(Tensor.view_as, parts, self, strict=True)), buffer.view(-1, self.embed.shape[-1])
+
+    def members_by_row(self) -> Tensor:
+        """Of `in_one_buffer`."""
+        _, members, _, width = self.embed.shape
+        numbers = torch.arange(members, device=self.embed.device)
+        return torch.cat([numbers.repeat_interleave(of[0, 0].numel() // width).repeat(len(of)) for of in self])
+
 
 def _draw(protocol: Protocol, seed: int, vocab_multiple: int) -> Weights:
     # On the CPU, so that a seed gives the same weights on every device.

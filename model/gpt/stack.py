@@ -68,8 +68,17 @@ class Stack:
         device, members = tokens.device, len(seeds)
 
         self.master = initial_weights(protocol, seeds, device, self.kernels.vocab_multiple)
-        self.working = Weights(self.master.embed, *(kind.to(self.kernels.dtype) for kind in self.master[1:]))
-        self.grads, self.means, self.squares = self.working.zeros(), self.master.zeros(), self.master.zeros()
+        self._members_by_row = self.master.members_by_row() if engine.is_bound_by_dispatch else None
+        if engine.is_bound_by_dispatch:
+            # To AdamW, all the weights are then one layer, with a member for each row.
+            packed = [of.in_one_buffer() for of in (self.master, *[self.master.zeros()] * 3)]
+            (self.master, self.means, self.squares, self.grads), rows = zip(*packed, strict=True)
+            master, *others = (of[None, :, None] for of in rows)
+            self.working, self._updated = self.master, [(master, master, *others)]
+        else:
+            self.working = Weights(self.master.embed, *(kind.to(self.kernels.dtype) for kind in self.master[1:]))
+            self.grads, self.means, self.squares = self.working.zeros(), self.master.zeros(), self.master.zeros()
+            self._updated = list(zip(self.master, self.working, self.means, self.squares, self.grads, strict=True))
 
         # A captured graph reads and writes these in place.
         planned = min(PLANNED_STEPS, max(protocol.timeline.lengths))
@@ -169,6 +178,8 @@ class Stack:
         passes.write_gradients(self.kernels, self.working, self._windows(starts), dropout, self.grads)
         squared_norm = reduce(torch.add, map(self.kernels.squared_norms, self.grads))
         clip = ((self.protocol.grad_clip or math.inf) / (squared_norm.sqrt() + 1e-6)).clamp(max=1)
+        if (members := self._members_by_row) is not None:
+            clip, adamw_factors = clip.index_select(0, members), adamw_factors.index_select(1, members)
         update = Update(clip, *adamw_factors)
-        for kind in zip(self.master, self.working, self.means, self.squares, self.grads, strict=True):
-            self.kernels.adamw(*kind, update)
+        for master, working, mean, square, grad in self._updated:
+            self.kernels.adamw(master, working, mean, square, grad, update)

@@ -1,16 +1,19 @@
 """The Optuna storage of a job: `study.db` in its folder, or a database server.
 
 It is a copy of the ledger's trials, for the dashboard and for users' own code, and is brought up to date whenever a
-search opens it.
+search opens it. A thread writes to it while the next runs train, so no worker waits for it.
 """
 
+import threading
+import time
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 import optuna
@@ -25,14 +28,41 @@ from dropout_decay.search.database import Database
 from dropout_decay.search.trials.notes import describe_study, describe_trial, draw_leaders, note_with_winner
 
 FILE_NAME = "study.db"
+_SECONDS_BEHIND = 0.5  # for the next runs to be handed out first
+_SECONDS_TO_LEAVE = 3
+_COPIED = ("params", "distributions", "user_attrs", "system_attrs", "intermediate_values")
 
 
-@dataclass(frozen=True)
 class Storage:
-    trials: RDBStorage
-    database: Database
-    prefix: str
-    """Tells this job's studies from others' on a server."""
+    def __init__(self, trials: RDBStorage, database: Database, prefix: str) -> None:
+        """`prefix` tells this job's studies from others' on a server."""
+        self.trials, self.database, self.prefix = trials, database, prefix
+        self._writes: SimpleQueue[tuple[float, Callable[[], object]] | None] = SimpleQueue()
+        self._hurry, self._ended = threading.Event(), Future[None]()
+        # A daemon, since a call to a server that hangs cannot be interrupted.
+        threading.Thread(target=self._write_all, daemon=True).start()
+
+    def _write_all(self) -> None:
+        try:
+            for due, write in iter(self._writes.get, None):
+                self._hurry.wait(due - time.monotonic())
+                write()
+            self._ended.set_result(None)
+        except Exception as error:
+            self._ended.set_exception(error)
+
+    def write_soon(self, write: Callable[[], object]) -> None:
+        """It raises the error of any earlier write."""
+        if self._ended.done():
+            self._ended.result()
+        self._writes.put((time.monotonic() + _SECONDS_BEHIND, write))
+
+    def finish_writing(self, seconds: float | None = None) -> None:
+        """With a limit, a write's error is not raised, since it would hide why the job is stopping."""
+        self._hurry.set()
+        self._writes.put(None)
+        if wait([self._ended], seconds).done and seconds is None:
+            self._ended.result()
 
 
 @contextmanager
@@ -44,11 +74,14 @@ def open_storage(folder: Path, server: Database | None = None, prefix: str = "")
     except (RuntimeError, CommandError) as error:
         raise InputError(f"{database} is in the format of another version of Optuna. {error}") from error
     optuna.logging.set_verbosity(max(verbosity, optuna.logging.WARNING))
+    storage = Storage(trials, database, prefix)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
-            yield Storage(trials, database, prefix)
+            yield storage
+            storage.finish_writing()
     finally:
+        storage.finish_writing(_SECONDS_TO_LEAVE)
         trials.remove_session()
         trials.engine.dispose()
         optuna.logging.set_verbosity(verbosity)
@@ -61,14 +94,18 @@ class StoredStudy:
         self, storage: Storage, name: str, stages: Sequence[Stage], cells: Mapping[str, Any], settings: dict[str, Any]
     ) -> None:
         self._storage, self._patiently = storage.trials, storage.database.patiently
+        self._write_soon, self._latest = storage.write_soon, list[FrozenTrial]()
         # `stages` are the first cell's. A protocol and a user's own cell have different names for their prefixes.
         self._prefixes = {name: of.get("stream_token_caps", of.get("unique_tokens")) for name, of in cells.items()}
         self._prefixes[next(iter(cells))] = [stage.unique_tokens for stage in stages]
 
         def open_study() -> tuple[optuna.Study, int, list[FrozenTrial]]:
-            study = optuna.create_study(
-                storage=self._storage, study_name=storage.prefix + name, direction="minimize", load_if_exists=True
-            )
+            idle: dict[str, Any] = {
+                "sampler": optuna.samplers.RandomSampler(),
+                "direction": "minimize",
+                "load_if_exists": True,
+            }
+            study = optuna.create_study(storage=self._storage, study_name=storage.prefix + name, **idle)
             if not study.metric_names:
                 study.set_user_attr("protocols", list(cells.values()))
                 study.set_metric_names(["final validation loss"])
@@ -81,7 +118,12 @@ class StoredStudy:
 
     def show(self, trials: Sequence[FrozenTrial]) -> None:
         """`trials` are all of the search's so far."""
-        if (new := trials[self._n_finished :]) and self._has_winner:
+        self._latest = list(trials)
+        self._write_soon(partial(self._catch_up, len(trials)))
+
+    def _catch_up(self, n_trials: int) -> None:
+        """A trial that has ended by now is written once, and not first as running."""
+        if (new := self._latest[self._n_finished : n_trials]) and self._has_winner:
             self._show_winner(None)
             # Last, so that a job which stops before this takes the winner back when it resumes.
             self._record_winner(None)
@@ -93,8 +135,8 @@ class StoredStudy:
 
     def name_winner(self, number: int) -> None:
         """It stays named until the search goes on."""
-        self._record_winner(number)
-        self._show_winner(number)
+        self._write_soon(partial(self._record_winner, number))
+        self._write_soon(partial(self._show_winner, number))
 
     def _record_winner(self, number: int | None) -> None:
         self._patiently(lambda: self._study.set_user_attr("winner", number))
@@ -109,12 +151,13 @@ class StoredStudy:
     def _copy(self, trial: FrozenTrial) -> None:
         storage = self._storage
         try:
-            trial_id = storage.get_trial_id_from_study_id_trial_number(self._id, trial.number)
+            stored = storage.get_trial(storage.get_trial_id_from_study_id_trial_number(self._id, trial.number))
         except KeyError:
-            kept = {name: getattr(trial, name) for name in ("params", "distributions", "user_attrs", "system_attrs")}
-            trial_id = storage.create_new_trial(self._id, create_trial(state=TrialState.RUNNING, **kept))
-        if not trial.state.is_finished() or (stored := storage.get_trial(trial_id)).state.is_finished():
+            stored = create_trial(state=TrialState.RUNNING, **{name: getattr(trial, name) for name in _COPIED})
+            stored._trial_id = storage.create_new_trial(self._id, stored)
+        if not trial.state.is_finished() or stored.state.is_finished():
             return
+        trial_id = stored._trial_id
         for name in trial.params.keys() - stored.params.keys():  # version 1 could stop in the middle of asking
             storage.set_trial_param(trial_id, name, trial.params[name], trial.distributions[name])
         for name in trial.user_attrs.keys() - stored.user_attrs.keys():

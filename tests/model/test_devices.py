@@ -9,13 +9,14 @@ from torch.utils._pytree import tree_leaves
 
 from dropout_decay import InputError
 from dropout_decay.model.devices import checks
-from dropout_decay.model.devices.checks import require_sound
-from dropout_decay.model.devices.engine import choose_engine, present_devices
+from dropout_decay.model.devices.checks import PROTOCOL, require_sound
+from dropout_decay.model.devices.engine import Engine, choose_engine, present_devices
 from dropout_decay.model.gpt.kernels.plain import PlainKernels
 from dropout_decay.model.gpt.stack import Stack
 from dropout_decay.model.run import Run
 from dropout_decay.model.training import Span, load_tokens, train_stack
 from dropout_decay.schedules.schedule import Schedule
+from tests.model.support import count_operations
 from tests.support import BFLOAT16, FLOAT32, PORTABLE, SMALL, TRITON, losses_of, random_splits
 
 
@@ -143,3 +144,15 @@ def test_a_missing_device_is_refused_not_replaced():
     for device in {"cuda:99", "tpu", "mps"} - set(present_devices()):
         with pytest.raises(InputError, match=r"not available. This machine has: .*cpu"):
             choose_engine(device)
+
+
+def test_an_update_of_all_weights_at_once_has_the_same_bits_in_fewer_operations(monkeypatch):
+    def trained():
+        stack = Stack(PROTOCOL, [1, 2, 1], torch.arange(900, dtype=torch.int32) % 331, PORTABLE)
+        list(stack.train(3, 900, dropout=[0.1, 0.3, 0], lr=[1e-2, 1e-3, 3e-2], weight_decay=[0, 1, 2]))
+        return [values for member in range(3) for values in stack.export(member).values()]
+
+    together, (launched, _) = trained(), count_operations(PROTOCOL, [1, 1])
+    assert launched["addcdiv_"] == 1 and launched.total() <= 265
+    monkeypatch.setattr(Engine, "is_bound_by_dispatch", False)
+    assert all(map(torch.equal, together, trained(), strict=True))

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -31,6 +32,16 @@ class Dropout:
     keys: Tensor  # [M], int64
     host_keys: Keys
 
+    @cached_property
+    def keep_rates(self) -> Tensor:
+        """[kinds of site, M, 1, 1], once for all the step's sites, like `thresholds`."""
+        return (1 - self.rates)[..., None, None]
+
+    @cached_property
+    def thresholds(self) -> Tensor:
+        """Noise below them drops its element."""
+        return ((self.rates - 0.5) * NOISE_LEVELS)[..., None, None]
+
 
 class Site(NamedTuple):
     """A place where dropout applies: 0 is the embedding, and then each layer's attention and two branches."""
@@ -39,9 +50,18 @@ class Site(NamedTuple):
     number: int
 
     @property
+    def kind(self) -> int:
+        """Its place in `SITES`."""
+        name = "embedding" if self.number == 0 else "attention" if self.number % SITES_PER_LAYER == 1 else "residual"
+        return SITES.index(name)
+
+    @property
     def rates(self) -> Tensor:
-        kind = "embedding" if self.number == 0 else "attention" if self.number % SITES_PER_LAYER == 1 else "residual"
-        return self.dropout.rates[SITES.index(kind)]
+        return self.dropout.rates[self.kind]
+
+    @property
+    def keep_rates(self) -> Tensor:
+        return self.dropout.keep_rates[self.kind]
 
 
 class Normed(NamedTuple):

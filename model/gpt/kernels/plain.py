@@ -27,8 +27,6 @@ from dropout_decay.model.protocol import Protocol
 from dropout_decay.model.randomness import derive
 
 NoiseSource = Callable[[int, int, tuple[int, int], torch.device], Tensor]
-# On Apple's M1 and M2, `bmm` can be silently wrong when it sums 32,767 terms or more.
-_LONGEST_SUM = 16_384
 
 
 def host_noise(key: int, site: int, shape: tuple[int, int], device: torch.device) -> Tensor:
@@ -47,8 +45,8 @@ def device_noise(key: int, site: int, shape: tuple[int, int], device: torch.devi
 
 
 def _inverse_rms(values: Tensor) -> Tensor:
-    norm = torch.linalg.vector_norm(values, dim=-1, keepdim=True)
-    return torch.rsqrt(norm.square_().div_(values.shape[-1]).add_(NORM_EPSILON))
+    norm: Tensor = torch.linalg.vector_norm(values, dim=-1, keepdim=True)
+    return norm.square_().div_(values.shape[-1]).add_(NORM_EPSILON).rsqrt_()
 
 
 def _remove_radial(gradient: Tensor, normed: Tensor) -> Tensor:
@@ -63,18 +61,21 @@ def _rotate(values: Tensor, turns: Tensor) -> Tensor:
 
 
 class PlainKernels(Kernels):
-    def __init__(self, protocol: Protocol, device: torch.device, dtype: torch.dtype, noise: NoiseSource) -> None:
+    def __init__(
+        self, protocol: Protocol, device: torch.device, dtype: torch.dtype, noise: NoiseSource, longest_sum: int = 0
+    ) -> None:
+        """Given a `longest_sum`, a product of more terms is summed in pieces."""
         super().__init__(protocol, device, dtype)
-        self.noise = noise
+        self.noise, self.longest_sum = noise, longest_sum
         self.turns = torch.view_as_complex(self.rotations)
         self.turns_back = torch.view_as_complex(self.rotations * torch.tensor([1.0, -1.0], device=device))
         self.future = torch.full((self.block, self.block), -math.inf).triu(1).to(device, dtype)
         self.masks: dict[int, Tensor] = {}  # by site, from a forward pass until its backward pass
 
     def long_product(self, left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
-        if self.noise is host_noise or right.shape[1] <= _LONGEST_SUM:
+        if not 0 < (most := self.longest_sum) < right.shape[1]:
             return torch.bmm(left, right, out=out)
-        first, *rest = zip(torch.split(left, _LONGEST_SUM, 2), torch.split(right, _LONGEST_SUM, 1), strict=True)
+        first, *rest = zip(torch.split(left, most, 2), torch.split(right, most, 1), strict=True)
         total = torch.bmm(*(part.contiguous() for part in first), out=out)
         for parts in rest:
             total += torch.bmm(*(part.contiguous() for part in parts))
@@ -86,22 +87,16 @@ class PlainKernels(Kernels):
         shape = (like.numel() // len(keys) // like.shape[-1], like.shape[-1])
         drawn = {key: self.noise(key, site.number, shape, like.device) for key in set(keys)}
         noise = drawn[keys[0]] if len(drawn) == 1 else torch.stack([drawn[key] for key in keys])
-        threshold = ((site.rates - 0.5) * NOISE_LEVELS).to(noise.dtype).view(-1, 1, 1)
-        if noise.is_floating_point():
-            return (noise >= threshold).to(like.dtype).view_as(like)
+        threshold = site.dropout.thresholds[site.kind].to(noise.dtype)
         # A comparison is only vectorised on a CPU when it writes its operands' type.
         kept = torch.ge(noise, threshold, out=noise.new_empty(len(keys), *shape))
         return kept.to(like.dtype).view_as(like)
-
-    @staticmethod
-    def _keep_rate(site: Site) -> Tensor:
-        return (1 - site.rates).view(-1, 1, 1)
 
     def add_norm(self, stream: Tensor, branch: Tensor, site: Site | None) -> Normed:
         if site is None:
             stream.add_(branch.float())
         else:
-            mask = self.masks[site.number] = self._draw_mask(site, stream).div_(self._keep_rate(site))
+            mask = self.masks[site.number] = self._draw_mask(site, stream).div_(site.keep_rates)
             stream.addcmul_(branch.float(), mask)
         scale = _inverse_rms(stream)
         return Normed((stream * scale).to(self.dtype), scale)
@@ -122,7 +117,7 @@ class PlainKernels(Kernels):
 
     def _undo_dropout_loss(self, values: Tensor, site: Site) -> Tensor:
         # In float32: a factor rounded to bf16 would bias every element the same way.
-        return (values.float() / self._keep_rate(site)).to(self.dtype)
+        return (values.float() / site.keep_rates).to(self.dtype)
 
     def attend(self, qkv: Tensor, site: Site | None) -> tuple[Tensor, Saved]:
         parts = self._split_heads(qkv).contiguous().flatten(1, 2)
@@ -143,8 +138,10 @@ class PlainKernels(Kernels):
         d_value = torch.bmm(kept.mT, d_heads)
         d_weights = torch.bmm(d_heads, value.mT).mul_(mask)
         d_scores = torch.ops.aten._softmax_backward_data(d_weights, weights, -1, self.dtype)
-        d_normed = torch.stack([torch.bmm(d_scores, key), torch.bmm(d_scores.mT, query)]).float()
-        d_rotated = _remove_radial(d_normed, normed).mul_(scale * self.head_size**-0.5)
+        d_normed = query.new_empty(normed.shape)
+        torch.bmm(d_scores, key, out=d_normed[0])
+        torch.bmm(d_scores.mT, query, out=d_normed[1])
+        d_rotated = _remove_radial(d_normed.float(), normed).mul_(scale * self.head_size**-0.5)
         return self._merge_heads([*_rotate(d_rotated, self.turns_back).to(self.dtype), d_value], len(d_mixed))
 
     def expand(self, normed: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
@@ -170,11 +167,11 @@ class PlainKernels(Kernels):
         total = odds.sum(-1, keepdim=True)
         odds.scatter_add_(-1, targets[..., None], -total).mul_(4 / targets.shape[1] / total)
         torch.ops.aten.sigmoid_backward(odds, gates, grad_input=odds)
-        return logits.copy_(odds)
+        return odds.to(self.dtype)
 
     def squared_norms(self, grad: Tensor) -> Tensor:
-        rows = torch.cat([torch.linalg.vector_norm(layer.float(), dim=-1) for layer in grad], 1)
-        return rows.square_().sum(1)
+        by_layer: Tensor = torch.linalg.vector_norm(grad.float(), dim=-1).square_()
+        return by_layer.transpose(0, 1).flatten(1).sum(1)
 
     def adamw(
         self, master: Tensor, working: Tensor, mean: Tensor, square: Tensor, grad: Tensor, update: Update

@@ -58,7 +58,8 @@ def shared_trial():
 
 
 def stored_study(storage, name="cell", cells=None):
-    """What a search writes through, and what a reader of the storage sees."""
+    """What a search writes through, and what a reader of the storage sees at once."""
+    storage.write_soon = lambda write: write()
     stored = StoredStudy(storage, name, PROTOCOL.stages, cells or {"cell": {}}, {})
     return stored, optuna.load_study(study_name=name, storage=storage.trials)
 
