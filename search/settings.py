@@ -22,6 +22,8 @@ from dropout_decay.schedules.space import FamilyChoice, KnobSettings, Space
 Sampler = Literal["guided", "tpe", "gp", "cmaes", "qmc", "grid", "random"]
 SAMPLERS = get_args(Sampler)
 DEFAULT_TRIALS = 24
+USUAL_PLANNED_TRIALS = 8
+_DEFAULT_LEADERS = 3
 _FIRST_FIELDS = ("family", "options", "knobs", "scope", "batch", "seeds", "sampler", "seed", "grid_points", "pruner")
 _FIRST_KNOBS = ("ramp", "embedding", "attention", "lr", "warmup", "cooldown", "weight_decay")
 _OBJECT = " object"
@@ -61,13 +63,14 @@ class SearchSettings(FamilyChoice):
     scope: Literal["cell", "shared"] = "cell"
     trials: Positive | None = None
     minutes: float | None = Field(default=None, gt=0)
+    least_saving: float = Field(default=0.0002, gt=0)
     batch: Positive = 4
     seeds: Seeds = (1,)
     sampler: Annotated[Sampler, _OrObject] = "guided"
     seed: Seed = 0
     grid_points: int = Field(default=3, ge=2)
     pruner: Annotated[Literal["none", "median"], _OrObject] = "none"
-    leaders: Count = 3
+    leaders: Count | None = None
     leader_seeds: Positive = 2
     _objects: OptunaObjects | None = PrivateAttr(default=None)
     _given_starts: Sequence[Schedule] = PrivateAttr(default=())
@@ -106,7 +109,8 @@ class SearchSettings(FamilyChoice):
 
     def definition(self) -> dict[str, Any]:
         """What the trials depend on. Budgets are not part of it, so they can grow."""
-        fields = self.stable_fields(_FIRST_FIELDS, exclude=("trials", "minutes", "leaders", "leader_seeds", "start"))
+        budgets = ("trials", "minutes", "least_saving", "leaders", "leader_seeds")
+        fields = self.stable_fields(_FIRST_FIELDS, exclude=(*budgets, "start"))
         fields |= {
             "knobs": dict.fromkeys(_FIRST_KNOBS) | fields["knobs"],
             "options": self.chosen.model_dump(mode="json"),
@@ -125,8 +129,18 @@ class SearchSettings(FamilyChoice):
         return self.trials or (None if self.minutes else DEFAULT_TRIALS)
 
     @property
+    def n_leaders(self) -> int:
+        return _DEFAULT_LEADERS if self.leaders is None else self.leaders
+
+    @property
     def n_confirming_runs(self) -> int:
-        return min(self.leaders, self.most_trials or self.leaders) * self.leader_seeds
+        return min(self.n_leaders, self.most_trials or self.n_leaders) * self.leader_seeds
+
+    @property
+    def leaves_trials_open(self) -> bool:
+        """Whether a calibration is free to choose its own trials, and how many."""
+        is_plain = (self.sampler, self.scope, self.pruner) == ("guided", "cell", "none")
+        return is_plain and not (self.trials or self.minutes or self.objects.callbacks)
 
     def first_schedule(self, stages: Sequence[Stage]) -> Schedule:
         return self.space.schedule("trial_0", self.space.nearest(self.start_schedule(stages), stages), stages)

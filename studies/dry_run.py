@@ -14,7 +14,7 @@ from dropout_decay.search.runs.cell import cell_name
 from dropout_decay.studies.budget import StageBudget, stage_budgets
 from dropout_decay.studies.claims.candidates import Candidate
 from dropout_decay.studies.commands import holdout, search
-from dropout_decay.studies.commands.calibrate import check_calibration
+from dropout_decay.studies.commands.calibrate import checked_calibration
 from dropout_decay.studies.commands.run import schedules_for
 from dropout_decay.studies.config.overrides import Command
 from dropout_decay.studies.config.placement import Placement
@@ -87,7 +87,7 @@ def _holdout_work(study: Study, candidates: Sequence[Candidate]) -> Iterator[Wor
 
 def estimate(command: Command, study: Study, placement: Placement, candidates: Sequence[Candidate]) -> Estimate:
     if command == "calibrate":
-        check_calibration(study)
+        study = checked_calibration(study)
     work = [
         *(_experiment_work(study, placement) if command == "run" else ()),
         *(_search_work(study, command) if command in ("search", "calibrate") else ()),

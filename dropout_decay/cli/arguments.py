@@ -151,7 +151,7 @@ def _build_parser() -> tuple[Parser, dict[str, Parser]]:
     holdout.add_argument("--max-seeds", type=int, metavar="N", help="the budget of --seeds auto (default: 16)")
     holdout.add_argument("--least-gain", type=float, metavar="NATS", help="a smaller gain is no effect (default: 0.01)")
     holdout.add_argument("--selection-seeds", type=int, metavar="N", help="seeds that tune the controls (default: 2)")
-    holdout.add_argument("--dropout-rates", type=float, metavar="P", help="the static grid to start from", **_LIST)
+    holdout.add_argument("--dropout-rates", type=float, metavar="P", help="static rates to start from", **_LIST)
     _add_training(holdout)
     _add_corpus(holdout, "each a corpus of its own")
 

@@ -7,7 +7,7 @@ mean distance from it, and for a knob that varies by stage also its tilt and its
 in for any other, as weight decay does for dropout. Every parameter is in standard deviations from its prior mean.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import cached_property
 from typing import Self
 
@@ -23,10 +23,18 @@ from dropout_decay.search.fit.cell_runs import CellRuns, Floats
 _USUAL_SLOPES = {
     "dropout": {"log-params": 0.1, "log-tokens": -0.1, "log-epochs": 0.15, "growth-ahead": 0.2, "fully-grown": -0.05},
     "lr": {"log-params": -0.5, "log-batch": 0.3},
-    "weight_decay": {"log-epochs": 0.5, "log-tokens": -0.3, "log-params": 0.3},
+    "weight_decay": {
+        "log-epochs": 0.5,
+        "log-tokens": -0.3,
+        "log-params": 0.3,
+        "growth-ahead": 0.15,
+        "fully-grown": -0.2,
+    },
     "batch_size": {"log-tokens": 0.5},
 }
 _SLOPE_SDS, _SLOPE_SD = {"dropout": 0.1, "warmup": 0.15, "cooldown": 0.15}, 0.3
+# Runs pin the product of the learning rate and weight decay far better than either, and the rate would drift with it.
+_SLOPE_SDS_WITH_DECAY = {("lr", "log-tokens"): 0.07}
 _SCATTERS, _SCATTER = {"dropout": 0.02, "lr": 0.05}, 0.08  # of a cell's optimum about the formula's
 _USUAL_DEPTH, _LOG_DEPTH_SD, _LOG_SCALE_SD = 1.6, 0.4, 0.8
 _MIXING_SD, _SKEW_SD = 0.3, 0.7
@@ -34,6 +42,12 @@ _TILT_SCALE, _LAST_SCALE, _SINGLE_STAGE_SHARE = 0.3, 0.2, 0.05
 _NEAR_THE_BEST, _TAPER, _RUNS_PER_DIRECTION = 0.002, 2, 6
 _REACH, _LEAST_SPREAD = 2.0, 0.01
 _LEAST_NOISE, _NUDGE = 1e-3, 1e-5
+
+
+def _slope_prior(knob: str, term: str, knobs: Container[str]) -> tuple[float, float]:
+    """Its mean and standard deviation, where `knobs` are fitted together."""
+    narrowed = _SLOPE_SDS_WITH_DECAY.get((knob, term)) if "weight_decay" in knobs else None
+    return _USUAL_SLOPES.get(knob, {}).get(term, 0.0), narrowed or _SLOPE_SDS.get(knob, _SLOPE_SD)
 
 
 def _directions(cell: CellRuns) -> Floats:
@@ -77,8 +91,7 @@ class RecipeModel:
             np.einsum("rs,rsk->rk", self._along[self._of_run, :, 0], self._settings), 0, self._weights**4
         )
         priors = [
-            [(_USUAL_SLOPES.get(name, {}).get(term, 0.0), _SLOPE_SDS.get(name, _SLOPE_SD)) for term in form[:-1]]
-            + [(at, 1.0)]
+            [*(_slope_prior(name, term, forms) for term in form[:-1]), (at, 1.0)]
             for (name, form), at in zip(forms.items(), usual, strict=True)
         ]
         self._ends = np.cumsum([len(of) for of in priors])

@@ -18,13 +18,16 @@ from scipy.spatial.distance import cdist
 Floats = NDArray[np.float64]
 
 # The prior. docs/sampler.md says how it was chosen.
+DEPTHS, USUAL_DEPTH = np.geomspace(0.3, 9.6, 6), 1.6  # nats per squared change of a static rate
 _HYPOTHESES = itertools.product(
-    np.geomspace(0.3, 9.6, 6),  # depth: nats per squared change of a static rate
+    DEPTHS,
     (0.001, 0.0025),  # noise: nats at a depth of one; it grows with the depth's square root
     (1.0, 5.0),  # misfit: scales the doubt about the quadratic's shape, so that an unusual cell can overrule it
 )
 _DEPTHS, _NOISES, _MISFITS = np.transpose(list(_HYPOTHESES))
-_LOG_PRIOR = -0.5 * np.log(_DEPTHS / 1.6) ** 2 - 6 * (_MISFITS > 1)  # a likelier misfit wastes runs on exploring
+_LOG_PRIOR = -0.5 * np.log(_DEPTHS / USUAL_DEPTH) ** 2 - 6 * (
+    _MISFITS > 1
+)  # a likelier misfit wastes runs on exploring
 _WEIGHT_GROWTH, _WEIGHT_POWER = 3.0, 3  # a stage's log weight is growth × position^power: the end matters most
 # Any stage's dropout can stand in a little for any other's, and more so within this share of a run.
 _COMMON, _SUBSTITUTION = 0.3, 0.2
@@ -66,6 +69,7 @@ class Prior:
 
     def __init__(self, start: Sequence[float]) -> None:
         self.start = np.array(start, dtype=float)
+        self.coordinates: list[tuple[str, int | None]] = [("dropout", stage) for stage in range(len(start))]
         time = positions(len(start))
         weights = np.exp(_WEIGHT_GROWTH * time**_WEIGHT_POWER / 2)
         coupling = _COMMON + (1 - _COMMON) * np.exp(-np.abs(time - time[:, None]) / _SUBSTITUTION)
@@ -120,7 +124,7 @@ def is_astray(losses: Floats) -> NDArray[np.bool_]:
     return np.asarray(np.isfinite(losses) & (losses - finite[0] > max(_LEAST_ASTRAY, _ASTRAY_MULTIPLE * usual_gap)))
 
 
-def _gaps(losses: Floats) -> Floats:
+def gaps_of(losses: Floats) -> Floats:
     """Losses above the best one. A diverged run counts as the worst of all."""
     is_finite = np.isfinite(losses)
     gaps = np.minimum(losses[is_finite] - losses[is_finite].min(initial=np.inf), _WORST_GAP)
@@ -145,7 +149,7 @@ class Belief:
         factor = np.linalg.cholesky(covariance)
         self.whitener = np.linalg.inv(factor)  # [hypotheses, known, known]
         heights = np.outer(_DEPTHS, prior.height(self.known))
-        residuals = _gaps(losses[kept]) - heights[:, :n_finished]
+        residuals = gaps_of(losses[kept]) - heights[:, :n_finished]
         self.surprises = np.zeros_like(heights)
         self.surprises[:, :n_finished] = np.einsum("dij,dj->di", self.whitener[:, :n_finished, :n_finished], residuals)
         log_volume = np.log(np.diagonal(factor, axis1=1, axis2=2)[:, :n_finished]).sum(1)

@@ -39,7 +39,7 @@ class Samplers:
     centre: Schedule
     study_key: str
 
-    def _seed(self, *purpose: int) -> int:
+    def seed(self, *purpose: int) -> int:
         return int(content_hash([self.settings.seed, self.study_key, *purpose])[:8], 16)
 
     @cached_property
@@ -59,9 +59,9 @@ class Samplers:
     def _sequence(self) -> Study:
         """A grid and a Sobol sequence take no notice of losses, so a study of their own can list them in order."""
         if self.settings.sampler == "grid":
-            return create_study(sampler=samplers.GridSampler(self._grid, seed=self._seed()))
+            return create_study(sampler=samplers.GridSampler(self._grid, seed=self.seed()))
         study = create_study(
-            sampler=samplers.QMCSampler(seed=self._seed(), scramble=True, warn_independent_sampling=False)
+            sampler=samplers.QMCSampler(seed=self.seed(), scramble=True, warn_independent_sampling=False)
         )
         study.tell(study.ask(self.distributions), 0)  # the sampler learns the ranges from it, and the start replaces it
         return study
@@ -74,7 +74,7 @@ class Samplers:
         return listed[number].params
 
     def for_trial(self, number: int) -> samplers.BaseSampler:
-        settings, ranges, seed = self.settings, self.space.ranges(self.stages), self._seed(number)
+        settings, ranges, seed = self.settings, self.space.ranges(self.stages), self.seed(number)
         match settings.sampler:
             # The guided belief is about one cell's loss, so a shared search is left to Optuna's GP.
             case "guided" if settings.scope == "cell":

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from itertools import product
 
 import numpy as np
 from optuna import Study
@@ -24,7 +25,7 @@ _RATE_SDS, _BY_STAGE_SDS, _SHARE_OF_RANGE = (0.08, 0.08), (0.25, 0.15), 0.2
 _LEAST_LOG_SD = 0.2  # or a narrow range would keep the search from its ends
 # A short search learns only a few directions, so single stages and minor knobs are freed by degrees.
 _MAIN_KNOBS = ("lr", "weight_decay")
-_TRIALS_TO_FREE, _FREEDOM_AT_FIRST = 32, 0.4
+TRIALS_TO_FREE, _FREEDOM_AT_FIRST = 32, 0.4
 _STAGE_SD, _STAGE_SD_OF_OTHERS = 0.06, 0.15
 
 
@@ -38,7 +39,8 @@ class JointPrior(Prior):
         self._space, self._stages, table, n_stages = space, stages, searchable_knobs(), len(stages)
         self._staged = {name: table[name] for name in (*space.by_stage, *space.searched) if table[name].by_stage}
         self._single = {name: table[name] for name in space.searched if name not in self._staged}
-        by_stage, freedom = self.curvature, min(1.0, n_trials / _TRIALS_TO_FREE)
+        self.coordinates += [*product(self._staged, range(n_stages)), *product(self._single, [None])]
+        by_stage, freedom = self.curvature, min(1.0, n_trials / TRIALS_TO_FREE)
         staged = np.kron(np.diag([1, *(of.curvature for of in self._staged.values())]), by_stage)
         self.curvature = block_diag(staged, np.diag([of.curvature for of in self._single.values()]))
 

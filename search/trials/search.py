@@ -187,6 +187,11 @@ class Search:
             self._stored.show(self.trials)
             self._call_back(self.trials[done:])
 
+    def run_given(self, first: int, trials: Sequence[dict[str, float]]) -> Program[None]:
+        """`first` is the number of the first."""
+        self._planned |= enumerate(trials, first)
+        yield from self.run(first + len(trials), math.inf)
+
     def _call_back(self, batch: Sequence[FrozenTrial]) -> None:
         """A resumed search keeps the trials that callbacks queued, and stays stopped while it has that callback."""
         objects, stopped_by = self.settings.objects, None
@@ -206,7 +211,7 @@ class Search:
         if not ranked:
             raise InputError(f"The pruner stopped every trial of {self.name}. Choose one that lets some finish.")
         winner, confirmed = ranked[0], None
-        if leaders := ranked[: settings.leaders]:
+        if leaders := ranked[: settings.n_leaders]:
             trained = yield from self._train(leaders, self.confirming_seeds, "confirm")
             finals = [mean_losses(runs)[-1] for runs in trained]
             # Every seed counts equally, those of the search too.

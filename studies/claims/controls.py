@@ -1,9 +1,10 @@
 """The controls of a holdout, each tuned by a search of its own on the selection seeds.
 
 The search is a compass search with no fixed range. It steps out along every knob in which its best point has no
-neighbour on one side, until that point is enclosed.
+neighbour on one side, until that point is enclosed. It then narrows the bracket about the rate, while that pays.
 """
 
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,6 +21,8 @@ from dropout_decay.search.runs.runner import Program, Request, Runner
 CONTROLS = ("best_static", "static_off_last", "linear_decay")
 RECIPE_CONTROLS = ("tuned_static", "tuned_off_last")
 _RATE_STEP = 0.06
+_LEAST_SAVING = 0.002  # nats
+_DECAY_OVER_STATIC = 1.5  # the usual ratio of their best mean rates
 _MOST_ROUNDS = 24
 _DECAY_AFTER_NONE = 0.1
 
@@ -31,6 +34,19 @@ def rates_beyond(best: float, tried: Collection[float], highest: float = HIGHEST
     below = [round(max(best - _RATE_STEP, best / 2), 3) if best > 0.02 else 0.0] if best == min(tried) else []
     above = [round(min(best + _RATE_STEP, highest), 3)] if best == max(tried) else []
     return [rate for rate in below if rate < best] + [rate for rate in above if rate > best]
+
+
+def rate_between(best: float, losses: Mapping[float, float]) -> list[float]:
+    """The bottom of the parabola through the best rate and its two neighbours, unless it would save too little."""
+    below, above = [rate for rate in losses if rate < best], [rate for rate in losses if rate > best]
+    if not (below and above):
+        return []
+    left, right = max(below) - best, min(above) - best
+    left_slope, right_slope = ((losses[rate] - losses[best]) / (rate - best) for rate in (max(below), min(above)))
+    bend = (right_slope - left_slope) / (right - left)
+    step = (left - left_slope / bend) / 2 if 0 < bend < math.inf else 0
+    rate = round(best + step, 2)
+    return [rate] if step and bend * step**2 > _LEAST_SAVING and rate not in losses else []
 
 
 def _multiples_beyond(name: str, best: float, tried: Collection[float]) -> list[float]:
@@ -113,7 +129,10 @@ class Control:
             if together not in self.losses:
                 return [together]
         self._centre = self.best
-        return self._beyond(self.best, self.losses)
+        if beyond := self._beyond(self.best, self.losses):
+            return beyond
+        by_rate = {of[0]: self.losses[of] for of in next(self._lines(self.best, self.losses))}
+        return [(rate, *self.best[1:]) for rate in rate_between(self.best[0], by_rate)]
 
     def notes(self) -> list[str]:
         is_open = self._beyond(self.best, self.losses) or self.best[0] >= round(self.highest_rate, 3)
@@ -144,7 +163,7 @@ def _optimizer_knobs(schedule: Schedule) -> dict[str, float]:
 def planned_selection(candidates: Sequence[Schedule], rates: Collection[float]) -> int:
     """The schedules that `tune_controls` tries, if each search takes one round beyond its first."""
     recipes = [of for of in candidates if of.varies_other_knobs]
-    plain = len(set(rates)) + 4 * (len(CONTROLS) - 1) if len(recipes) < len(candidates) else len(set(rates))
+    plain = max(len(set(rates)), 4) + 4 * (len(CONTROLS) - 1) * (len(recipes) < len(candidates))
     return plain + sum(len(RECIPE_CONTROLS) * (5 + 4 * len(_optimizer_knobs(of))) for of in recipes)
 
 
@@ -162,10 +181,11 @@ def tune_controls(
             tuned[of] = Control(RECIPE_CONTROLS[0], n_stages, [start], knobs, of.sites)
     yield from _tune(runner, cell, [static, *tuned.values()], seeds)
 
-    # These start from the static winners, with which they share stages.
+    # These start near the static winners, on the same steps, so that they share stages with those that were tried.
     def after(first: Control, name: str) -> Control:
         control = Control(name, n_stages, [], first.knobs, first.sites)
-        control.starts = [(min(first.best[0], control.highest_rate), *first.best[1:])]
+        rate = round(_DECAY_OVER_STATIC * first.best[0], 3) if name == "linear_decay" else first.best[0]
+        control.starts = [(min(rate, control.highest_rate), *first.best[1:])]
         return control
 
     plain = [static, *(after(static, name) for name in CONTROLS[1:])]

@@ -35,8 +35,8 @@ class CalibrationReport(Displayable, HasStudies):
     output_dir: Path
 
 
-def check_calibration(study: Study, own_cells: Sequence[Cell] | None = None) -> None:
-    """Refuse, before any training, a study whose results could not be fitted."""
+def checked_calibration(study: Study, own_cells: Sequence[Cell] | None = None) -> Study:
+    """The study as it will be run. One whose results could not be fitted is refused, before any training."""
     search = study.search
     if not (own_cells or study.cells):
         raise InputError(
@@ -54,12 +54,14 @@ def check_calibration(study: Study, own_cells: Sequence[Cell] | None = None) -> 
         raise InputError(f"A formula cannot hold {name} as [search.knobs] has it. Use `search` for it.")
     for name in set(study.fit.knobs or ()) - {"dropout", *search.knobs}:
         raise InputError(f"[fit] names the knob {name}, which [search.knobs] does not. Search it, or leave it out.")
+    # A formula has no use for a cell's winner.
+    return study.replace(search=search.replace(leaders=search.leaders or 0)) if search.leaves_trials_open else study
 
 
 def run_calibration(
     study: Study, placement: Placement, own_cells: Sequence[Cell] | None = None, own_holdout: Sequence[Cell] = ()
 ) -> CalibrationReport:
-    check_calibration(study, own_cells)
+    study = checked_calibration(study, own_cells)
     if own_cells:
         cells, held_out = own_cells, own_holdout
     else:
@@ -70,7 +72,7 @@ def run_calibration(
         check_destination(job.folder / "formula.json")
         for cell in held_out:
             job.runner.expect(cell, planned_runs(study.holdout, [study.search.first_schedule(cell.stages)]))
-        searched_in = search_in(job, study, cells, has_control=False)
+        searched_in = search_in(job, study, cells, has_control=False, is_planned=study.search.leaves_trials_open)
         names = [job.runner.register(cell) for cell in cells]
         fit = fit_and_freeze(
             [job.folder], job.folder / "formula.json", only=names, forms=study.fit.forms, knobs=study.fit.knobs

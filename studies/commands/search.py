@@ -18,7 +18,8 @@ from dropout_decay.search.runs.rows import ClaimRow, Comparison
 from dropout_decay.search.runs.runner import Runner, side_by_side
 from dropout_decay.search.samplers.belief import is_astray
 from dropout_decay.search.samplers.guided import neighbour_start
-from dropout_decay.search.settings import SearchSettings
+from dropout_decay.search.settings import USUAL_PLANNED_TRIALS, SearchSettings
+from dropout_decay.search.trials.planning import search_together
 from dropout_decay.search.trials.search import Search
 from dropout_decay.search.trials.storage import open_storage
 from dropout_decay.studies.claims.candidates import winners_key
@@ -87,7 +88,8 @@ def _definition(settings: SearchSettings, cells: Sequence[Cell]) -> dict[str, ob
 def planned_runs(study: Study, command: str) -> int:
     """For one cell; under a budget of time alone, less its trials."""
     settings = study.search
-    per_study = (settings.most_trials or 0) * len(settings.seeds) + settings.n_confirming_runs
+    n_trials = USUAL_PLANNED_TRIALS if command == "calibrate" and settings.leaves_trials_open else settings.most_trials
+    per_study = (n_trials or 0) * len(settings.seeds) + settings.n_confirming_runs
     return 2 * (per_study + study.holdout.looks[0]) if settings.space.is_joint and command == "search" else per_study
 
 
@@ -184,7 +186,17 @@ def _against_controls(
     return list(map(_summary, controls, rivals, strict=True)), claims
 
 
-def search_in(job: Job, study: Study, cells: Sequence[Cell], *, has_control: bool = True) -> SearchReport:
+def _search_each(searches: Sequence[Search], settings: SearchSettings, runner: Runner, seconds: float) -> None:
+    first_batch = min(settings.batch, settings.most_trials or settings.batch)
+    runner.run(side_by_side(of.run(first_batch, seconds) for of in searches))
+    if settings.sampler == "guided":
+        _learn_from_neighbours(searches)
+    runner.run(side_by_side(of.run(settings.most_trials, seconds) for of in searches))
+
+
+def search_in(
+    job: Job, study: Study, cells: Sequence[Cell], *, has_control: bool = True, is_planned: bool = False
+) -> SearchReport:
     """The searches advance together, a batch at a time, so their trials do not depend on how many train at once."""
     settings, runner, is_joint = study.search, job.runner, has_control and study.search.space.is_joint
     distinct = list({cell.key: cell for cell in cells}.values())
@@ -193,11 +205,12 @@ def search_in(job: Job, study: Study, cells: Sequence[Cell], *, has_control: boo
     notes: list[str] = []
     with open_storage(job.folder, job.server, job.study_prefix) as storage:
         searches = [Search(group, settings, runner, storage) for group in groups]
-        first_batch = min(settings.batch, settings.most_trials or settings.batch)
-        runner.run(side_by_side(of.run(first_batch, seconds) for of in searches))
-        if settings.sampler == "guided":
-            _learn_from_neighbours(searches)
-        runner.run(side_by_side(of.run(settings.most_trials, seconds) for of in searches))
+        if is_planned:
+            regret = runner.run(search_together(searches))
+            n_trials = sum(len(of.trials) for of in searches)
+            runner.progress.notify(f"The search ended after {n_trials} trials, at a predicted regret of {regret:.4f}.")
+        else:
+            _search_each(searches, settings, runner, seconds)
         winners = _name_winners(searches, runner, notes)
         controls, claims = _against_controls(job, study, searches, winners, notes) if is_joint else ([], [])
     studies = [of for pair in zip_longest(map(_summary, searches, winners, strict=True), controls) for of in pair if of]

@@ -60,7 +60,7 @@ class HoldoutSettings(Record):
     max_seeds: Whole = Field(default=16, ge=2, le=1000)
     spent_seeds: tuple[Seed, ...] = ()
     least_gain: float = Field(default=LEAST_GAIN, gt=0)
-    dropout_rates: tuple[Rate, ...] = Field(default=(0.04, 0.08, 0.12, 0.16, 0.2, 0.26), min_length=1)
+    dropout_rates: tuple[Rate, ...] = Field(default=(0.16,), min_length=1)
     selection_seeds: Positive = 2
     protocol: dict[str, Any] = Field(default_factory=dict)
 

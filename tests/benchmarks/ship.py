@@ -9,6 +9,8 @@ The lines are what formulas.py prints. A released name's values must never chang
 import argparse
 import json
 import math
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -26,6 +28,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("name")
     parser.add_argument("--searches", nargs="+", type=Path)
+    parser.add_argument("--cells", default="", help="keep only the cells whose names match this regular expression")
     parser.add_argument("--holdouts", nargs="+", type=Path)
     arguments = parser.parse_args()
     path = SHIPPED_FOLDER / f"{arguments.name}.json"
@@ -33,9 +36,13 @@ def main():
         tables = [load_results(folder).runs[_KEPT] for folder in arguments.searches]
         # A cell that was searched in two folders has two runs of each number.
         table = pd.concat(of.assign(run=of.run + 1000 * number) for number, of in enumerate(tables))
+        table = table[table.cell.str.contains(arguments.cells)]
         table.to_parquet(path.with_suffix(".parquet"), index=False, compression="zstd")
         with tempfile.TemporaryDirectory() as folder:
-            load_formula(fit(arguments.searches, Path(folder, "formula.json")).formula).save(path)
+            load_formula(fit(arguments.searches, Path(folder, "all.json")).formula).save(path)  # for its corpora
+            subprocess.run([sys.executable, "-m", "dropout_decay", "fit", arguments.name, "--out", path], check=True)
+        for earlier in SHIPPED_FOLDER.glob(f"{arguments.name}.*.json"):
+            earlier.unlink()
     if arguments.holdouts:
         rows = [json.loads(line) for file in arguments.holdouts for line in file.read_text().splitlines()]
         comparisons = [
