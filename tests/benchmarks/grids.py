@@ -84,9 +84,9 @@ def synthetic_grids(cells, noise, seed=0):
         points = np.array(list(itertools.product(levels, repeat=n_stages)))
         # A fit invents valleys where nothing was run, so beyond the rates that were tried the loss simply rises.
         tried = np.minimum(points, np.quantile(rates, 0.95, axis=0))
-        predict, noise = smooth_fit(rates[is_finite], losses[is_finite])
+        predict, left = smooth_fit(rates[is_finite], losses[is_finite])
         surface = (predict(tried) + _RISE * (points - tried).sum(1)).reshape((len(levels),) * n_stages)
         for end, share in enumerate(np.diff(np.linspace(0, 1, n_stages + 1) ** _NOISE_POWER), 1):
             shape = (len(levels),) * end + (1,) * (n_stages - end)
-            surface += rng.normal(0, noise * noise * share**0.5, shape)
+            surface += rng.normal(0, noise * left * share**0.5, shape)
         yield Grid(name, stages, [np.array(levels)] * n_stages, surface)

@@ -1,6 +1,6 @@
 """What does it cost to find a cell's best schedule? Samplers replayed on a full recorded grid.
 
-    python tests/benchmarks/search.py TABLE [--formula FILE | --cells CELLS]
+    python tests/benchmarks/search.py TABLE... [--formula FILE | --cells CELLS]
     python tests/benchmarks/search.py TABLE --cells CELLS --synthetic
 
 Cost is stages trained over stages per run, until a run within 0.005 of the table's best. A sampler sees only
@@ -29,7 +29,7 @@ from dropout_decay.search.settings import SearchSettings
 TOLERANCE = 0.005
 TARGET = 6
 MOST_TRIALS = 128
-BATCHES = (1, 4, 8)
+BATCHES = (1, 8)
 
 
 def cost(grid, ask, study, *, batch=1, is_cached=True):
@@ -98,7 +98,8 @@ def replays(formula, has_stock):
     def starting(replay, origin, **options):
         return lambda grid, seed: replay(grid, origin and origin.rates(grid.stages), seed, **options)
 
-    found = {f"guided_batch_{batch}": starting(guided_cost, PUBLISHED, batch=batch) for batch in BATCHES}
+    found = {"default": starting(guided_cost, PUBLISHED, batch=SearchSettings().batch)}
+    found |= {f"guided_batch_{batch}": starting(guided_cost, PUBLISHED, batch=batch) for batch in BATCHES}
     found["guided_monotone"] = starting(guided_cost, PUBLISHED, monotone=True)
     if formula:
         found["guided_fitted_start"] = starting(guided_cost, formula)
@@ -111,13 +112,14 @@ def replays(formula, has_stock):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("table", type=Path)
+    parser.add_argument("tables", type=Path, nargs="+")
     parser.add_argument("--seeds", type=int, default=20)
     start = parser.add_mutually_exclusive_group()
     start.add_argument("--formula", help="also start from this formula")
     start.add_argument("--cells", type=Path, help="also start from a formula fitted on these cells, less the grid's")
     parser.add_argument("--synthetic", action="store_true", help="replay on smooth fits of those cells instead")
     parser.add_argument("--noise", type=float, default=1.0, help="scales the synthetic grids' noise")
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="of the samplers, besides the default")
     parser.add_argument("--no-stock", action="store_true", help="skip TPE and GP, which take most of the time")
     arguments = parser.parse_args()
     if arguments.synthetic and not arguments.cells:
@@ -128,7 +130,7 @@ def main():
     warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
 
     try:
-        grids = [Grid.of(read_results(arguments.table))]
+        grids = [Grid.of(read_results(table)) for table in arguments.tables]
         formula = dropout_decay.load_formula(arguments.formula).formula if arguments.formula else None
         if arguments.cells:
             cells = read_results(arguments.cells)
@@ -143,9 +145,10 @@ def main():
     medians = {
         name: summarise(name, [replay(grid, seed) for grid in grids for seed in range(arguments.seeds)])
         for name, replay in replays(formula, not arguments.no_stock).items()
+        if name == "default" or name in (arguments.only or [name])
     }
     facts = {"target": TARGET, "seeds": arguments.seeds, "grids": len(grids)}
-    print(json.dumps({"median_runs": medians["guided_batch_1"], **facts, "medians": medians}))
+    print(json.dumps({"median_runs": medians["default"], **facts, "medians": medians}))
 
 
 if __name__ == "__main__":

@@ -142,3 +142,11 @@ def test_a_runs_bits_on_a_cpu_do_not_depend_on_its_stack_mates(heads, pairs, bat
     protocol = SMALL.replace(model=f"1x{heads}x{2 * heads * pairs}", **sizes)
     together, alone = (train(runs, protocol=protocol, limits=None) for runs in (RUNS[:3], RUNS[1:2]))
     assert together[1] == alone[0]
+
+
+def test_brief_early_evaluations_change_no_final_loss():
+    runs, brief = [Run(Schedule("decay", (0.3, 0.1)), 1)], SMALL.replace(early_eval_batches=1)
+    protocols = SMALL, brief, SMALL.replace(eval_batches=1)
+    whole, found, short = (losses_of(train_runs(of, random_splits(), runs, FLOAT32))[runs[0]] for of in protocols)
+    assert (found.val, found.claim) == ((short.val[0], whole.val[1]), whole.claim)
+    assert brief.n_eval_batches == SMALL.n_eval_batches - 1

@@ -219,12 +219,13 @@ def test_a_near_cell_outweighs_a_far_one():
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_blind_batch_spreads_over_early_and_late_stages(seed):
+def test_a_blind_batch_varies_the_late_stages_and_shares_the_early_ones(seed):
     search, batch = Search(), []
     for number in range(8):
         search.study.sampler = GuidedSampler(ANCHORS, search.stages, search.start, seed=100 * seed + number)
         batch.append(ANCHORS.rates(search.study.ask(search.space).params, search.stages))
-    assert np.ptp(batch, axis=0)[[0, 2, 4]].min() >= 0.1
+    assert np.ptp(batch, axis=0)[[2, 4]].min() >= 0.1 and len(np.unique(batch, axis=0)) == 8
+    assert len({tuple(rates[:end]) for rates in batch for end in range(1, 6)}) <= 0.6 * 8 * 5
 
 
 @pytest.mark.parametrize("seed", range(3))

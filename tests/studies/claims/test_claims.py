@@ -15,7 +15,7 @@ import dropout_decay as dd
 from dropout_decay.model.run import Losses
 from dropout_decay.schedules.formula.terms import PUBLISHED
 from dropout_decay.studies.claims.comparison import Contest, compare
-from dropout_decay.studies.claims.controls import control_rates, rates_beyond
+from dropout_decay.studies.claims.controls import control_rates, rate_between, rates_beyond
 from dropout_decay.studies.claims.seeds import ClaimSeeds
 from dropout_decay.studies.claims.summary import hardest
 from tests.support import planted_table
@@ -69,6 +69,27 @@ def test_a_control_at_the_highest_rate_is_noted(hold_out):
 )
 def test_rates_beyond_an_edge(best, tried, beyond):
     assert rates_beyond(best, tried) == beyond
+
+
+@pytest.mark.parametrize(
+    ("losses", "between"),
+    [
+        ({rate: 8 * (rate - 0.13) ** 2 for rate in (0, 0.1, 0.3)}, [0.13]),
+        ({rate: (rate - 0.13) ** 2 for rate in (0, 0.1, 0.3)}, []),
+        ({0: 1, 0.1: 0, 0.3: math.inf}, []),
+        ({0: 0, 0.1: 0, 0.3: 0}, []),
+        ({0.1: 0, 0.3: 1}, []),
+    ],
+)
+def test_a_bracket_is_narrowed_only_where_that_pays(losses, between):
+    assert rate_between(0.1, losses) == between
+
+
+@pytest.mark.parametrize("rate", [0, 0.04, 0.13, 0.19, 0.42])
+def test_bracketing_finds_the_best_static_rate_in_a_few_runs(hold_out, rate):
+    (held_out,) = hold_out([0.5, 0.3, 0], [cell(best=[rate] * 3, weights=[2] * 3, noise=0)]).cells
+    assert 6 * (held_out.schedules["best_static"]["dropout"][0] - rate) ** 2 <= 0.0025
+    assert len(held_out.static_losses) <= (4 if 0.1 < rate < 0.2 else 8)
 
 
 def test_the_shapes_of_the_controls():
