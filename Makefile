@@ -3,14 +3,24 @@ PYTHON ?= $(shell for p in python3 python3.15 python; do \
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 15))' 2>/dev/null && echo $$p && break; done)
 INSTALL := .venv/bin/python -m pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable
 
-.PHONY: quickstart test lint
+.PHONY: quickstart test test-lowest lint
 
 quickstart: .venv/.installed
 	.venv/bin/dropout-decay calibrate quick --output-dir outputs/quick
 
 # Files run side by side, the slow ones in tests/search/cluster first. Idle OpenMP threads must not spin on a shared core.
+PYTEST := -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
+test test-lowest: export OMP_WAIT_POLICY = PASSIVE
+
 test: .venv/.installed-dev
-	OMP_WAIT_POLICY=PASSIVE .venv/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+	.venv/bin/python $(PYTEST)
+
+# Each lower bound in pyproject.toml becomes an exact version.
+test-lowest: .venv/bin/pip
+	.venv/bin/python -m venv --clear build/lowest
+	grep -oE '"[A-Za-z0-9_-]+(\[[a-z]+\])?>=[0-9.]+' pyproject.toml | sed -E 's/"|\[.*\]//g; s/>=/==/' > build/lowest/pins.txt
+	build/lowest/bin/python -m pip install --quiet $(PIP_FLAGS) --constraint build/lowest/pins.txt --editable '.[dev]'
+	build/lowest/bin/python $(PYTEST)
 
 lint: .venv/.installed-dev
 	.venv/bin/ruff check

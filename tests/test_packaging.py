@@ -37,9 +37,9 @@ ORDER = [
         "search.database",
         "search.settings",
         "search.runs",
+        "search.fit",
         "search.samplers",
         "search.trials",
-        "search.fit",
         "search.cluster",
     ),
     *(

@@ -48,7 +48,7 @@ class Storage:
                 self._hurry.wait(due - time.monotonic())
                 write()
             self._ended.set_result(None)
-        except Exception as error:
+        except BaseException as error:  # the job waits for this thread
             self._ended.set_exception(error)
 
     def write_soon(self, write: Callable[[], object]) -> None:
