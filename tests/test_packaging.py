@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from tests.support import strict_json
 
@@ -120,7 +121,7 @@ def test_every_import_is_declared_and_the_lowest_versions_are_those_that_are_tes
     tested = {canonicalize_name(pin.name): next(iter(pin.specifier)).version for pin in pins}
     for name, requirement in declared.items():
         (lowest,) = (bound.version for bound in requirement.specifier if bound.operator == ">=")
-        assert f"{tested[name]}.".startswith(f"{lowest}."), name
+        assert Version(tested[name]) == Version(lowest), name
 
 
 def test_no_folder_has_more_than_14_modules():
