@@ -8,9 +8,11 @@ INSTALL := .venv/bin/python -m pip install --quiet $(PIP_FLAGS) --constraint con
 quickstart: .venv/.installed
 	.venv/bin/dropout-decay calibrate quick --output-dir outputs/quick
 
-# Files run side by side, the slow ones in tests/search/cluster first. Idle OpenMP threads must not spin on a shared core.
-PYTEST := -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
+# Files run side by side, the slow ones in tests/search/cluster first. Those wait much, so two cores take three processes.
+PYTEST := -m pytest -n 3 --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
+# Idle threads must not spin on a shared core.
 test test-lowest: export OMP_WAIT_POLICY = PASSIVE
+test test-lowest: export OPENBLAS_NUM_THREADS = 1
 
 test: .venv/.installed-dev
 	.venv/bin/python $(PYTEST)

@@ -45,7 +45,7 @@ def _add_protocol(parser: Parser, *, models: bool = True) -> None:
         elif isinstance(default, tuple) or name == "stage_steps":
             group.add_argument(flag, type=int, nargs="+", metavar="N", help=text)
         else:
-            group.add_argument(flag, type=float if default is None else type(default), metavar="N", help=text)
+            group.add_argument(flag, type=float if name == "epochs" else type(default or 0), metavar="N", help=text)
 
 
 def _add_corpus(parser: Parser, several: str = "read as one corpus") -> None:

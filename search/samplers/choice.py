@@ -38,6 +38,7 @@ class Samplers:
     stages: Sequence[Stage]
     centre: Schedule
     study_key: str
+    for_a_fit: bool
 
     def seed(self, *purpose: int) -> int:
         return int(content_hash([self.settings.seed, self.study_key, *purpose])[:8], 16)
@@ -79,7 +80,8 @@ class Samplers:
             # The guided belief is about one cell's loss, so a shared search is left to Optuna's GP.
             case "guided" if settings.scope == "cell":
                 if ranges == self.space.family.ranges(self.stages):
-                    return GuidedSampler(self.space.family, self.stages, self.centre.dropout, seed=seed)
+                    family, rates = self.space.family, self.centre.dropout
+                    return GuidedSampler(family, self.stages, rates, seed=seed, for_a_fit=self.for_a_fit)
                 return JointSampler(self.space, self.stages, self.centre, seed=seed)
             case "guided" | "gp":
                 return samplers.GPSampler(seed=seed, n_startup_trials=settings.batch)

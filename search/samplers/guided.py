@@ -69,6 +69,8 @@ _N_PARENTS = 12
 _N_SHORTLISTED = 24
 _N_CLIMBS, _N_CLIMBERS = 2, 4
 _N_ROUNDS = 3
+_CHEAP_TRIALS = 8
+_MOST_OF_THE_WAY = 0.95
 # How the optimum usually lies from a start that ends in dropout: in the stages before the last, and in the last.
 _EARLIER_SHIFT, _LAST_SHIFT, _FULL_SHIFT_RATE = 0.07, -0.13, 0.1
 
@@ -86,7 +88,7 @@ class GuidedSampler(RangesSampler):
     """Searches a family from `start_rates` outwards. A proposal depends on the seed and the study's trials alone.
 
     `levels` are the rates that it may propose, besides those in a beginning copied from an earlier trial.
-    They bind only families that set rates directly.
+    They bind only families that set rates directly. Trials that are `for_a_fit` range widely from the first batch on.
     """
 
     def __init__(
@@ -97,12 +99,14 @@ class GuidedSampler(RangesSampler):
         *,
         seed: int,
         levels: Sequence[float] | None = None,
+        for_a_fit: bool = False,
     ) -> None:
         if len(start_rates) != len(stages):
             raise InputError(f"The start has {len(start_rates)} rates for {len(stages)} stages. Give one for each.")
         super().__init__(family.ranges(stages), seed)
         self._family, self._stages, self._start = family, stages, np.array(start_rates, dtype=float)
-        self._prior = Prior(likeliest_optimum(self._start, stages).tolist())
+        self._prior = Prior(start_rates if for_a_fit else likeliest_optimum(self._start, stages).tolist())
+        self._n_cheap = 0 if for_a_fit else _CHEAP_TRIALS
         self._may_leave_levels = levels is None or not family.sets_rates
         self._levels = self._levels_in_reach(levels) if family.sets_rates else np.empty(0)
 
@@ -132,6 +136,8 @@ class GuidedSampler(RangesSampler):
     def _proposals(self, history: History, leaders: list[Values]) -> Iterator[Values]:
         """New points. Each source is drawn on only when those before it have run dry."""
         rng = np.random.default_rng(self._seed)
+        if history.has_batch_mates and len(history.points) >= self._n_cheap:
+            yield from self._towards_one_optimum(history, self._rates(leaders), rng)
         if self._family.sets_rates:
             parents, optima = self._rates(leaders), history.belief.draw_optima(_N_OPTIMA, rng)
             drawn = branches(parents, optima, self._prior.curvature, self._levels, rng)
@@ -146,6 +152,25 @@ class GuidedSampler(RangesSampler):
                 yield from self._best_on_levels(one_stage_changes(parent[None], self._levels), history)
         if self._may_leave_levels:
             yield from self._best_by_moves(leaders, history, rng)
+
+    def _towards_one_optimum(self, history: History, parents: Floats, rng: np.random.Generator) -> Iterator[Values]:
+        """For a batch whose trials must differ widely: expected improvement would fill it with small, cheap steps.
+
+        Each trial aims at its own draw of the optimum, by the cheapest branch that gets most of the way there.
+        """
+        for optimum in rng.permutation(history.finished_belief.draw_optima(_N_PARENTS, rng)):
+            rates = optimum[None]
+            if self._family.sets_rates:
+                rates = branches(parents, np.tile(optimum, (_N_OPTIMA, 1)), self._prior.curvature, self._levels, rng)
+                rates = rates[history.ranked(rates)]
+                heights = (((np.vstack([parents[0], rates]) - optimum) @ self._prior.root) ** 2).sum(1)
+                gains = heights[0] - heights[1:]
+                rates = rates[gains >= _MOST_OF_THE_WAY * gains.max(initial=0)]
+                rates = self._onto_levels(
+                    rates[np.argsort(-history.n_cached(rates), kind="stable")[:1]], history.trained
+                )
+            points = self._nearest(rates)
+            yield from (points[index] for index in history.ranked(self._rates(points)))
 
     def _onto_levels(self, rates: Floats, earlier: Floats) -> Floats:
         """The nearest schedules in the family, rounded to the levels from where they leave the earlier ones."""

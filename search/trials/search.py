@@ -63,13 +63,14 @@ class Search:
         runner: Runner,
         storage: Storage,
         is_control: bool = False,
+        for_a_fit: bool = False,
     ) -> None:
         self.cells, self.settings, self.runner, self.stages = cells, settings, runner, cells[0].stages
         if any(len(cell.stages) != len(self.stages) for cell in cells):
             raise InputError('With scope = "shared", every cell must have the same number of stages.')
         self.space = settings.space.static_control(self.stages) if is_control else settings.space
         self.start = settings.start_schedule(self.stages)
-        self.samplers = Samplers(settings, self.space, self.stages, self.start, cells[0].key)
+        self.samplers = Samplers(settings, self.space, self.stages, self.start, cells[0].key, for_a_fit)
         self.confirming_seeds = unused_seeds(settings.leader_seeds, _FIRST_CONFIRMING_SEED, settings.seeds)
         self._own_sampler, pruner = settings.objects.for_a_search()
         is_grid = settings.sampler == "grid" or isinstance(self._own_sampler, optuna.samplers.GridSampler)

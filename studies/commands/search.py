@@ -204,7 +204,7 @@ def search_in(
     seconds = 60 * (settings.minutes or math.inf) / (1 + is_joint)
     notes: list[str] = []
     with open_storage(job.folder, job.server, job.study_prefix) as storage:
-        searches = [Search(group, settings, runner, storage) for group in groups]
+        searches = [Search(group, settings, runner, storage, for_a_fit=len(groups) > 1) for group in groups]
         if is_planned:
             regret = runner.run(search_together(searches))
             n_trials = sum(len(of.trials) for of in searches)

@@ -58,7 +58,7 @@ def what_it_uses(command, study):
 @pytest.mark.parametrize("place", ["protocol", "cell", "holdout"])
 def test_a_protocol_flag_reaches_every_cell_or_is_refused(tiny, command, name, place):
     study = load_study(tiny).replace(cells=({"model": "1x2x16"}, {"model": "1x2x48"}))
-    own = {name: getattr(study.protocol, name) or {"epochs": 3, "sampling": "replacement"}[name]}
+    own = {name: getattr(study.protocol, name) or {"sampling": "replacement"}.get(name, 3)}
     if place == "cell":
         study = study.replace(cells=(study.cells[0], study.cells[1] | own))
     if place == "holdout":

@@ -219,12 +219,17 @@ def test_a_near_cell_outweighs_a_far_one():
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_blind_batch_varies_the_late_stages_and_shares_the_early_ones(seed):
-    search, batch = Search(), []
-    for number in range(8):
-        search.study.sampler = GuidedSampler(ANCHORS, search.stages, search.start, seed=100 * seed + number)
-        batch.append(ANCHORS.rates(search.study.ask(search.space).params, search.stages))
-    assert np.ptp(batch, axis=0)[[2, 4]].min() >= 0.1 and len(np.unique(batch, axis=0)) == 8
+def test_a_blind_batch_spreads_over_every_stage_for_a_fit_and_otherwise_shares_the_early_ones(seed):
+    def blind(**options):
+        search, batch = Search(), []
+        for number in range(8):
+            given = {"seed": 100 * seed + number, **options}
+            search.study.sampler = GuidedSampler(ANCHORS, search.stages, search.start, **given)
+            batch.append(ANCHORS.rates(search.study.ask(search.space).params, search.stages))
+        return batch
+
+    assert np.ptp(blind(for_a_fit=True), axis=0)[[0, 2, 4]].min() >= 0.1
+    assert np.ptp(batch := blind(), axis=0)[[2, 4]].min() >= 0.1 and len(np.unique(batch, axis=0)) == 8
     assert len({tuple(rates[:end]) for rates in batch for end in range(1, 6)}) <= 0.6 * 8 * 5
 
 

@@ -4,7 +4,7 @@ from dropout_decay import calibrate, fit, load_formula, load_study, prepare, run
 from dropout_decay.model.gpt.stack import Stack
 from dropout_decay.schedules.formula.frozen import unpack_hashes
 from dropout_decay.search.fit.evidence import gather
-from dropout_decay.studies.commands.calibrate import check_calibration
+from dropout_decay.studies.commands.calibrate import checked_calibration
 from dropout_decay.studies.config.study import preset_names
 from tests.support import strict_json
 
@@ -58,7 +58,7 @@ def test_status_counts_the_runs(calibration):
 @pytest.mark.parametrize("name", ["quick", "recipe", "fixed", "broad", "laptop", "desktop", "reference"])
 def test_the_calibration_presets_can_identify_a_formula(name):
     study = load_study(name)
-    check_calibration(study)
+    checked_calibration(study)
     assert study.search.trials * len(study.cells) >= 24
 
 
