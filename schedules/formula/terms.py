@@ -24,6 +24,9 @@ class Term(NamedTuple):
 _HALF_SATURATED_REPEATS = 15
 # Of ordinary English prose, so that the term leaves the intercept its meaning.
 _USUAL_DIFFICULTY = 2.5
+# Text that is stranger than this, in either direction, would take a power law far beyond its evidence.
+_LARGEST_EXCESS = 0.6
+_USUAL_GROWING_EPOCHS = 5
 
 
 def _saturating_repeats(stage: Stage) -> float:
@@ -34,6 +37,14 @@ def _difficulty(stage: Stage) -> float:
     if stage.difficulty is None:
         raise InputError("This formula depends on the corpus's difficulty. Pass --corpus, so that it can be measured.")
     return stage.difficulty - _USUAL_DIFFICULTY
+
+
+def _excess_difficulty(stage: Stage, _: Sequence[Stage]) -> float:
+    return 0.0 if stage.difficulty is None else min(max(_difficulty(stage), -_LARGEST_EXCESS), _LARGEST_EXCESS)
+
+
+def _log_growing_epochs(_: Stage, run: Sequence[Stage]) -> float:
+    return grows(run) * math.log10(run[-1].sampled_tokens / run[-1].unique_tokens / _USUAL_GROWING_EPOCHS)
 
 
 def _of_stage(text: str, value: Callable[[Stage], float]) -> Term:
@@ -67,6 +78,10 @@ TERMS = {
     "log-batch": _log_of_run(
         f"tokens_per_step / {USUAL_BATCH}", lambda _, last: (last.tokens_per_step or USUAL_BATCH) / USUAL_BATCH
     ),
+    "log-growing-epochs": Term(
+        f"log10(total_tokens / last_prefix / {_USUAL_GROWING_EPOCHS} if it grows, else 1)", _log_growing_epochs, False
+    ),
+    "excess-difficulty": Term("[excess difficulty]", _excess_difficulty, by_stage=False),
     "growth-ahead": Term(
         "log10(last_prefix / unique_tokens)", lambda of, run: math.log10(run[-1].unique_tokens / of.unique_tokens)
     ),
@@ -173,7 +188,8 @@ class Formula(Record):
 
     @property
     def needs_corpus(self) -> bool:
-        return "difficulty" in self.terms
+        """Whether its values depend on the corpus's difficulty. Some terms take an unknown one to be the usual one."""
+        return any(term in self.terms for term in ("difficulty", "excess-difficulty"))
 
     def rates(self, stages: Sequence[Stage]) -> list[float]:
         return [min(max(pressure, self.floor), self.ceiling) for pressure in _sums(self.coefficients, stages)]

@@ -14,15 +14,12 @@ from dropout_decay.search.fit.cell_runs import FEWEST_SCHEDULES, CellRuns
 from dropout_decay.search.fit.corrections import SurfaceFit
 from dropout_decay.search.fit.evidence import Evidence
 from dropout_decay.search.fit.outliers import Surface, find_outliers
-from dropout_decay.search.fit.recipe import fit_recipe
+from dropout_decay.search.fit.recipe import FEWEST_CORPORA, fit_recipe, tells_difficulty
 from dropout_decay.search.fit.regression import BUILT_IN_FORMS, choose_form
 from dropout_decay.search.fit.surfaces import QuadraticModel
 from dropout_decay.search.fit.uncertainty import Bootstrap
 
 SMALLEST_SPREAD = 1.1
-# With two corpora, any difference between them would pass for an effect of difficulty.
-FEWEST_CORPORA = 3
-_SMALLEST_DIFFICULTY_STEP = 0.05
 
 
 def check_design(cells: Sequence[Sequence[Stage]]) -> None:
@@ -50,10 +47,9 @@ def check_design(cells: Sequence[Sequence[Stage]]) -> None:
 def obstacle(form: Form, cells: Sequence[Sequence[Stage]]) -> str | None:
     """Why these cells cannot identify this form, if they cannot."""
     if "difficulty" in form:
-        difficulties = [cell[0].difficulty for cell in cells if cell[0].difficulty is not None]
-        if len(difficulties) < len(cells):
+        if any(cell[0].difficulty is None for cell in cells):
             return "difficulty needs a value for every cell, in the results' difficulty column"
-        if 1 + np.sum(np.diff(np.sort(difficulties)) >= _SMALLEST_DIFFICULTY_STEP) < FEWEST_CORPORA:
+        if not tells_difficulty(cells):
             return f"difficulty needs cells on {FEWEST_CORPORA} or more corpora that differ in it"
     values = np.vstack([term_values(form, cell) for cell in cells])
     if np.linalg.matrix_rank(values, rtol=1e-4) < len(form):

@@ -10,6 +10,7 @@ import numpy as np
 from dropout_decay.schedules.formula.frozen import FitSummary, FormScore, RateIntervals
 from dropout_decay.schedules.formula.terms import TERMS, Form, Formula, PowerLaw, check_form, term_values
 from dropout_decay.schedules.knobs import formula_knobs
+from dropout_decay.schedules.schedule import Stage, grows
 from dropout_decay.search.fit.cell_runs import CellRuns, Floats
 from dropout_decay.search.fit.evidence import Evidence
 from dropout_decay.search.fit.outliers import Surface, find_outliers
@@ -17,6 +18,9 @@ from dropout_decay.search.fit.recipe_model import RecipeModel
 from dropout_decay.search.fit.uncertainty import intervals
 
 _TERMS = ("log-params", "log-tokens", "log-epochs", "log-growth", "log-batch", "growth-ahead", "fully-grown")
+# With two corpora, any difference between them would pass for an effect of difficulty.
+FEWEST_CORPORA = 3
+_SMALLEST_DIFFICULTY_STEP = 0.05
 # These would make a fixed corpus's rate vary by stage, so they must earn their place.
 _FURTHER_TERMS = ("last_stage", "time_left")
 _LEAST_SAVING, _LEAST_SHARE_SAVED = 0.0015, 0.25  # by each term, on cells left out: in nats, and of the regret
@@ -32,6 +36,17 @@ def _by_stage(evidence: Evidence) -> list[str]:
     return [name for name in evidence.varied if any(np.ptp(of, axis=1).any() for of in _settings(evidence.cells, name))]
 
 
+def tells_difficulty(cells: Sequence[Sequence[Stage]]) -> bool:
+    difficulties = sorted(cell[0].difficulty for cell in cells if cell[0].difficulty is not None)
+    return bool(1 + np.sum(np.diff(difficulties) >= _SMALLEST_DIFFICULTY_STEP) >= FEWEST_CORPORA)
+
+
+def _terms(evidence: Evidence) -> Form:
+    stages = [cell.stages for cell in evidence.cells]
+    is_mixed = len(set(map(grows, stages))) > 1
+    return (*_TERMS, *["log-growing-epochs"] * is_mixed, *["excess-difficulty"] * tells_difficulty(stages))
+
+
 def _form(evidence: Evidence, name: str, terms: Sequence[str]) -> Form:
     """Those of `terms` that differ in these runs."""
     values = np.vstack([term_values(terms, cell.stages) for cell in evidence.cells])
@@ -42,12 +57,13 @@ def _form(evidence: Evidence, name: str, terms: Sequence[str]) -> Form:
 
 
 def _model(evidence: Evidence, rate_terms: Sequence[str], cells: Sequence[CellRuns]) -> RecipeModel:
-    forms = {name: _form(evidence, name, rate_terms if name == "dropout" else _TERMS) for name in evidence.varied}
+    terms = _terms(evidence)
+    forms = {name: _form(evidence, name, rate_terms if name == "dropout" else terms) for name in evidence.varied}
     return RecipeModel(cells, forms, _by_stage(evidence))
 
 
 def _first_surfaces(evidence: Evidence, cells: Sequence[CellRuns]) -> list[Surface]:
-    model = _model(evidence, _TERMS, cells).fit(3)
+    model = _model(evidence, _terms(evidence), cells).fit(3)
 
     def surface(number: int, runs: CellRuns) -> Floats:
         return model.heights(model.parameters, model.scaled(runs), np.full(len(runs.seeds), number))
@@ -98,7 +114,8 @@ def _summary(evidence: Evidence, scores: Sequence[FormScore], chosen: RecipeMode
 def fit_recipe(evidence: Evidence, forms: Sequence[Form] | None) -> tuple[Formula, float, FitSummary]:
     """The formula, the share of variance explained, and the intervals. `forms` are candidates for dropout's terms."""
     evidence.discount(find_outliers(evidence.cells, partial(_first_surfaces, evidence)))
-    candidates = [_form(evidence, "dropout", terms) for terms in forms or (_TERMS, (*_TERMS, *_FURTHER_TERMS))]
+    usual = _terms(evidence)
+    candidates = [_form(evidence, "dropout", terms) for terms in forms or (usual, (*usual, *_FURTHER_TERMS))]
     # A form cannot see what it lacks, so each is judged on the surfaces of one with all their terms.
     widest = check_form([term for form in candidates for term in form])
     models = {form: _model(evidence, form, evidence.cells).fit() for form in {widest, *candidates}}

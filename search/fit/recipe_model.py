@@ -34,7 +34,12 @@ _USUAL_SLOPES = {
 }
 _SLOPE_SDS, _SLOPE_SD = {"dropout": 0.1, "warmup": 0.15, "cooldown": 0.15}, 0.3
 # Runs pin the product of the learning rate and weight decay far better than either, and the rate would drift with it.
-_SLOPE_SDS_WITH_DECAY = {("lr", "log-tokens"): 0.07}
+# The decay also stands in for dropout, whose rates are known to follow the ratio of size to tokens.
+_SLOPE_SDS_WITH_DECAY = {
+    "lr": {"log-tokens": 0.07, "log-growing-epochs": 0.15, "excess-difficulty": 0.07},
+    "dropout": {"log-params": 0.02, "log-tokens": 0.02},
+    "weight_decay": {"log-growing-epochs": 0.5},
+}
 _SCATTERS, _SCATTER = {"dropout": 0.02, "lr": 0.05}, 0.08  # of a cell's optimum about the formula's
 _USUAL_DEPTH, _LOG_DEPTH_SD, _LOG_SCALE_SD = 1.6, 0.4, 0.8
 _MIXING_SD, _SKEW_SD = 0.3, 0.7
@@ -46,7 +51,7 @@ _LEAST_NOISE, _NUDGE = 1e-3, 1e-5
 
 def _slope_prior(knob: str, term: str, knobs: Container[str]) -> tuple[float, float]:
     """Its mean and standard deviation, where `knobs` are fitted together."""
-    narrowed = _SLOPE_SDS_WITH_DECAY.get((knob, term)) if "weight_decay" in knobs else None
+    narrowed = _SLOPE_SDS_WITH_DECAY.get(knob, {}).get(term) if "weight_decay" in knobs else None
     return _USUAL_SLOPES.get(knob, {}).get(term, 0.0), narrowed or _SLOPE_SDS.get(knob, _SLOPE_SD)
 
 

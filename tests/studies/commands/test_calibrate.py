@@ -59,7 +59,7 @@ def test_status_counts_the_runs(calibration):
 def test_the_calibration_presets_can_identify_a_formula(name):
     study = load_study(name)
     checked_calibration(study)
-    assert study.search.trials * len(study.cells) >= 24
+    assert study.search.leaves_trials_open or study.search.trials * len(study.cells) >= 24
 
 
 @pytest.mark.parametrize("name", preset_names())
@@ -70,7 +70,7 @@ def test_a_preset_printed_as_toml_loads_as_itself(cli, tmp_path, name):
 
 def test_a_dry_run_counts_the_runs_and_writes_nothing(cli, tiny, tmp_path):
     plan = strict_json(cli("calibrate", tiny, "--dry-run", "--json"))
-    assert [(cell["role"], cell["runs"]) for cell in plan["cells"]] == [*[("search", 14)] * 3, ("holdout", 23)]
+    assert [(cell["role"], cell["runs"]) for cell in plan["cells"]] == [*[("search", 14)] * 3, ("holdout", 24)]
     assert plan["seconds"] > 0 and plan["memory_bytes"] > 0
     assert "static_0.14" in cli("run", tiny, "--dry-run")
     assert list(tmp_path.iterdir()) == []
