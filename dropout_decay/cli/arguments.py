@@ -175,7 +175,7 @@ def _build_parser() -> tuple[Parser, dict[str, Parser]]:
     other.add_argument("--params", type=float, metavar="N", help="its parameters, embeddings included")
     sampled_help = "the tokens trained on by each stage's end, or in all; --batch-size and --block-size give its batch"
     other.add_argument("--sampled-tokens", type=float, nargs="+", metavar="N", help=sampled_help)
-    _add_corpus(schedule, "needed only by a formula with a difficulty term")
+    _add_corpus(schedule, "read only for a formula with a difficulty term")
 
     prepare = command("prepare", "build a token cache")
     prepare.add_argument("--allow-short-corpus", action="store_true", help="accept fewer tokens than the last cap")

@@ -163,17 +163,10 @@ def _trial_note(trial: FrozenTrial, prefixes: Mapping[str, Sequence[int]]) -> st
     return "\n".join(parts)
 
 
-def _takes_the_lead(trial: optuna.Trial, loss: float) -> bool:
-    try:
-        return loss < trial.study.best_value
-    except ValueError:  # no trial is complete
-        return False
-
-
 def describe_trial(stored: optuna.Trial, finished: FrozenTrial, prefixes: Mapping[str, Sequence[int]]) -> None:
-    """Draw both of its losses by stage, and tabulate them with its rates. `prefixes` has each cell's, by name."""
+    """Draw the losses of a trial that has been told, and tabulate them with its rates. `prefixes` are by cell."""
     is_complete = finished.state == TrialState.COMPLETE
-    if stored.number < NOTED_TRIALS or (is_complete and _takes_the_lead(stored, finished.values[0])):
+    if finished.number < NOTED_TRIALS or (is_complete and finished.values[0] <= stored.study.best_value):
         save_note(stored, _trial_note(finished, prefixes))
 
 

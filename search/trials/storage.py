@@ -19,8 +19,9 @@ from typing import Any
 import optuna
 from alembic.util import CommandError
 from optuna.storages import RDBStorage
-from optuna.trial import FrozenTrial, TrialState, create_trial
+from optuna.trial import FrozenTrial
 from optuna_dashboard import save_note
+from sqlalchemy.orm import Session
 
 from dropout_decay.base.errors import InputError
 from dropout_decay.schedules.schedule import Stage
@@ -30,7 +31,6 @@ from dropout_decay.search.trials.notes import describe_study, describe_trial, dr
 FILE_NAME = "study.db"
 _SECONDS_BEHIND = 0.5  # for the next runs to be handed out first
 _SECONDS_TO_LEAVE = 3
-_COPIED = ("params", "distributions", "user_attrs", "system_attrs", "intermediate_values")
 
 
 class Storage:
@@ -87,6 +87,24 @@ def open_storage(folder: Path, server: Database | None = None, prefix: str = "")
         optuna.logging.set_verbosity(verbosity)
 
 
+@contextmanager
+def _one_transaction(storage: RDBStorage) -> Iterator[None]:
+    """Optuna commits after each of its calls, unless its session is on a connection that has begun."""
+    with storage.engine.begin() as connection:
+        storage.scoped_session.registry.set(Session(connection))
+        try:
+            yield
+        finally:
+            storage.remove_session()
+
+
+class _Noted(optuna.Trial):
+    """All that a note needs. Optuna's own would read the whole trial back."""
+
+    def __init__(self, study: optuna.Study, trial_id: int) -> None:
+        self.study, self.storage, self._trial_id = study, study._storage, trial_id
+
+
 class StoredStudy:
     """Each step is safe to repeat from any point, since the database may go away in the middle of it."""
 
@@ -100,12 +118,9 @@ class StoredStudy:
         self._prefixes[next(iter(cells))] = [stage.unique_tokens for stage in stages]
 
         def open_study() -> tuple[optuna.Study, int, list[FrozenTrial]]:
-            idle: dict[str, Any] = {
-                "sampler": optuna.samplers.RandomSampler(),
-                "direction": "minimize",
-                "load_if_exists": True,
-            }
-            study = optuna.create_study(storage=self._storage, study_name=storage.prefix + name, **idle)
+            study = optuna.create_study(
+                storage=self._storage, study_name=storage.prefix + name, direction="minimize", load_if_exists=True
+            )
             if not study.metric_names:
                 study.set_user_attr("protocols", list(cells.values()))
                 study.set_metric_names(["final validation loss"])
@@ -149,20 +164,23 @@ class StoredStudy:
         self._patiently(lambda: draw_leaders(self._study, number))
 
     def _copy(self, trial: FrozenTrial) -> None:
-        storage = self._storage
+        storage, is_finished = self._storage, trial.state.is_finished()
         try:
-            stored = storage.get_trial(storage.get_trial_id_from_study_id_trial_number(self._id, trial.number))
+            trial_id = storage.get_trial_id_from_study_id_trial_number(self._id, trial.number)
         except KeyError:
-            stored = create_trial(state=TrialState.RUNNING, **{name: getattr(trial, name) for name in _COPIED})
-            stored._trial_id = storage.create_new_trial(self._id, stored)
-        if not trial.state.is_finished() or stored.state.is_finished():
+            with _one_transaction(storage):
+                trial_id = storage.create_new_trial(self._id, trial)
+                if is_finished:
+                    describe_trial(_Noted(self._study, trial_id), trial, self._prefixes)
             return
-        trial_id = stored._trial_id
-        for name in trial.params.keys() - stored.params.keys():  # version 1 could stop in the middle of asking
-            storage.set_trial_param(trial_id, name, trial.params[name], trial.distributions[name])
-        for name in trial.user_attrs.keys() - stored.user_attrs.keys():
-            storage.set_trial_user_attr(trial_id, name, trial.user_attrs[name])
-        for stage in trial.intermediate_values.keys() - stored.intermediate_values.keys():
-            storage.set_trial_intermediate_value(trial_id, stage, trial.intermediate_values[stage])
-        describe_trial(optuna.Trial(self._study, trial_id), trial, self._prefixes)
-        storage.set_trial_state_values(trial_id, trial.state, trial.values)
+        if not is_finished or (stored := storage.get_trial(trial_id)).state.is_finished():
+            return
+        with _one_transaction(storage):
+            for name in trial.params.keys() - stored.params.keys():  # version 1 could stop in the middle of asking
+                storage.set_trial_param(trial_id, name, trial.params[name], trial.distributions[name])
+            for name in trial.user_attrs.keys() - stored.user_attrs.keys():
+                storage.set_trial_user_attr(trial_id, name, trial.user_attrs[name])
+            for stage in trial.intermediate_values.keys() - stored.intermediate_values.keys():
+                storage.set_trial_intermediate_value(trial_id, stage, trial.intermediate_values[stage])
+            storage.set_trial_state_values(trial_id, trial.state, trial.values)
+            describe_trial(_Noted(self._study, trial_id), trial, self._prefixes)

@@ -42,12 +42,10 @@ def time_annotations(folder, schedules):
     for number, schedule in enumerate(schedules, 1):
         trial, losses = study.ask(), planted_losses(schedule, 1)
         trial.set_user_attr("dropout", schedule.dropout)
+        finished = study.tell(trial, losses.final)
         began = time.process_time()
-        describe_trial(
-            trial, optuna.create_trial(value=losses.final, user_attrs=schedule.definition()), PROTOCOL.stages
-        )
+        describe_trial(trial, finished, {"cell": PROTOCOL.stream_token_caps})
         describing.append(time.process_time() - began)
-        study.tell(trial, losses.final)
         if number % BATCH == 0:
             study.get_trials(deepcopy=False)  # a search has read them already
             began = time.process_time()

@@ -1,8 +1,11 @@
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
 
 from dropout_decay import InputError, Protocol, fit, load_formula
+from dropout_decay.search.fit.recipe import tells_difficulty
 from tests.search.fit.planted_recipe import CELLS, RECIPE, loss_above_best, recipe_table
 from tests.support import planted_table, strict_json
 
@@ -142,3 +145,18 @@ def test_the_shipped_recipe_is_constant_on_a_fixed_corpus():
     (frozen := load_formula("tuned")).check_fits(stages := CELLS[1].stages)
     schedule = frozen.formula.schedule(stages, "")
     assert len(set(schedule.dropout)) == len(set(schedule.weight_decay)) == 1
+
+
+def test_the_shipped_recipe_decays_hard_text_more_within_bounds_and_takes_unknown_text_as_usual():
+    def decay(difficulty):
+        stages = [replace(stage, difficulty=difficulty) for stage in CELLS[0].stages]
+        return load_formula("tuned").formula.schedule(stages, "").weight_decay[0]
+
+    assert decay(0.1) == decay(1.8) < decay(None) == decay(2.5) < decay(3.2) == decay(8)
+
+
+@pytest.mark.parametrize(
+    ("difficulties", "is_told"), [([2, 3, None], False), ([2, 2.01, 3], False), ([2, 2.5, 3], True)]
+)
+def test_difficulty_is_fitted_only_from_three_corpora_that_differ_in_it(difficulties, is_told):
+    assert tells_difficulty([[replace(CELLS[0].stages[0], difficulty=of)] for of in difficulties]) == is_told

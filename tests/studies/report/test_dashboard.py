@@ -35,8 +35,8 @@ def finish(study, schedule):
     attributes = schedule.definition() | {"train_loss": [loss - 1 if math.isfinite(loss) else None for loss in val]}
     trial.set_user_attr("dropout", schedule.dropout)
     finished = optuna.create_trial(value=val[-1], user_attrs=attributes, intermediate_values=dict(enumerate(val, 1)))
+    finished.number = study.tell(trial, val[-1]).number
     describe_trial(trial, finished, {"cell": PROTOCOL.stream_token_caps})
-    study.tell(trial, val[-1])
     draw_leaders(study)
     return trial
 
