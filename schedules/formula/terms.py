@@ -40,7 +40,10 @@ def _difficulty(stage: Stage) -> float:
 
 
 def _excess_difficulty(stage: Stage, _: Sequence[Stage]) -> float:
-    return 0.0 if stage.difficulty is None else min(max(_difficulty(stage), -_LARGEST_EXCESS), _LARGEST_EXCESS)
+    try:
+        return min(max(_difficulty(stage), -_LARGEST_EXCESS), _LARGEST_EXCESS)
+    except InputError:  # it is not known
+        return 0.0
 
 
 def _log_growing_epochs(_: Stage, run: Sequence[Stage]) -> float:

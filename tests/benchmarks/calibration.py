@@ -107,7 +107,7 @@ def judged(runs, left_out):
     with tempfile.TemporaryDirectory() as folder:
         rows = pd.concat(cell.rows[cell.rows.run.isin(cell.runs[of])] for cell, of in runs.items())
         rows.to_parquet(table := Path(folder, "runs.parquet"))
-        formula = fit(table, Path(folder, "formula.json")).fitted
+        formula = fit(table, Path(folder, "formula.json"), knobs=left_out[0].knobs or None).fitted
     cost = sum(len(of) * float(cell.stages[-1].params) * cell.stages[-1].sampled_tokens for cell, of in runs.items())
     return [cell.regret(formula) for cell in left_out], cost
 
