@@ -11,6 +11,7 @@ from dropout_decay.schedules.schedule import Stage
 
 Floats = NDArray[np.float64]
 FEWEST_SCHEDULES = 4
+FEWEST_VALUES = 3  # of a knob in a cell, to show how the loss bends
 # Nats. Runs closer together than this differ largely by noise, and must not outweigh the rest.
 _NEAR_THE_BEST = 0.02
 

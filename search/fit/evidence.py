@@ -21,7 +21,7 @@ from dropout_decay.schedules.formula.frozen import (
 )
 from dropout_decay.schedules.knobs import formula_knobs
 from dropout_decay.schedules.schedule import Stage
-from dropout_decay.search.fit.cell_runs import FEWEST_SCHEDULES, CellRuns
+from dropout_decay.search.fit.cell_runs import FEWEST_SCHEDULES, FEWEST_VALUES, CellRuns
 from dropout_decay.search.fit.sweeps import TableLayout
 from dropout_decay.search.fit.tables import read_results
 from dropout_decay.search.runs.ledger import Ledger
@@ -33,7 +33,6 @@ _SEARCH_ROLES = ("search", "confirm")
 # Fitting on a holdout's runs would spend it, and a control belongs to a joint search.
 _UNUSED_ROLES = ("selection", "claim", "control")
 _TOO_FEW = f"{{}}: left out, with fewer than {FEWEST_SCHEDULES} different schedules on one seed."
-_FEWEST_VALUES = 3
 _RUN_COLUMNS = ["source", "cell", "run", "seed"]
 
 
@@ -79,7 +78,7 @@ def _varied_knobs(table: pd.DataFrame) -> list[str]:
     counts = (
         table.groupby(["source", "cell", "stage"])[list(formula_knobs())].nunique().groupby(["source", "cell"]).max()
     )
-    return [str(name) for name in counts if (counts[name] >= _FEWEST_VALUES).mean() >= 0.5]
+    return [str(name) for name in counts if (counts[name] >= FEWEST_VALUES).mean() >= 0.5]
 
 
 def _constant_knobs(table: pd.DataFrame, varied: Collection[str]) -> dict[str, float]:
@@ -98,9 +97,7 @@ def _choose_knobs(table: pd.DataFrame, asked: Collection[str] | None, evidence: 
     varied = _varied_knobs(table)
     constants = _constant_knobs(table, varied)
     for name in set(asked or ()) - {*varied, *constants, *(["dropout"] * int(table["dropout"].notna().any()))}:
-        raise InputError(
-            f"The runs do not vary {name}: it must take {_FEWEST_VALUES} values or more in half the cells."
-        )
+        raise InputError(f"The runs do not vary {name}: it must take {FEWEST_VALUES} values or more in half the cells.")
     if not varied and table["dropout"].isna().all():
         raise InputError(f"The runs vary none of {', '.join(formula_knobs())}. Name such a column with --columns.")
     is_new_run = ~table.duplicated(_RUN_COLUMNS)

@@ -15,7 +15,7 @@ import numpy as np
 
 from dropout_decay.schedules.formula.terms import TERMS, term_values
 from dropout_decay.schedules.schedule import Stage
-from dropout_decay.search.fit.cell_runs import FEWEST_SCHEDULES
+from dropout_decay.search.fit.cell_runs import FEWEST_SCHEDULES, FEWEST_VALUES
 from dropout_decay.search.samplers.belief import DEPTHS, USUAL_DEPTH, Floats, gaps_of
 
 # The prior. docs/sampler.md says how it was chosen.
@@ -77,6 +77,8 @@ class _Effects(NamedTuple):
     noise: Floats
     expected: Floats
     """Their losses if all the unknowns are zero."""
+    totals: Floats
+    """Of each knob, over the stages."""
 
     @property
     def covariance(self) -> Floats:
@@ -112,6 +114,7 @@ class _Posterior:
             np.column_stack([pulls @ self._design.offsets[cell], _DEPTH_SD * heights, level]),
             self._noise + _MISFIT * (excess if gaps is None else (heights + gaps) / 2),
             heights + pulls @ (cell.start - optimum),
+            points @ cell.of_knobs(self._design.knobs),
         )
 
     def _fit(self) -> None:
@@ -143,7 +146,7 @@ class Design:
     def __init__(self, cells: Sequence[DesignCell], batch: int, least_saving: float, most_runs: int) -> None:
         """It has settled when a round would save less than `least_saving` of regret, in nats."""
         self.cells, self._batch, self._least_saving, self._most_runs = cells, batch, least_saving, most_runs
-        knobs = list(dict.fromkeys(knob for cell in cells for knob, _ in cell.coordinates))
+        self.knobs = knobs = list(dict.fromkeys(knob for cell in cells for knob, _ in cell.coordinates))
         self.bases = dict(zip(cells, _bases(cells, knobs), strict=True))
         self.offsets = {of: of.of_knobs(knobs) * [_OFFSET_SDS.get(knob, _OFFSET_SD) for knob in knobs] for of in cells}
         self._stakes = np.mean([basis.T @ cell.curvature @ basis for cell, basis in self.bases.items()], 0)
@@ -162,6 +165,9 @@ class Design:
             moves = shared @ doubt
             variances = noise + (moves * shared).sum(1)
             worth = (moves @ self._stakes * moves).sum(1) / variances / shares
+            # Two values of a knob are best for a known quadratic, but the fit must also learn its bend.
+            for tried, values in zip(so_far.totals.T, offered.totals.T, strict=True):
+                worth[np.isin(values, tried) & (len(set(tried)) < FEWEST_VALUES)] *= 1e-6
             worth[rows], worth[np.isinf(shares)] = -1, -1
             rows.append(best := int(worth.argmax()) if len(so_far.noise) else 0)
             doubt = doubt - np.outer(moves[best], moves[best]) / variances[best]
