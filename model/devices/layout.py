@@ -23,6 +23,7 @@ _STACK_ELEMENTS = {"cpu": 2**18, "mps": 2**22, "cuda": 2**24}
 _LARGEST_STACK = 128
 # A thread with less to do spends its time waiting for the interpreter's lock, or for other threads.
 _THREAD_ELEMENTS = 2**16
+_SLOW_RUN_ELEMENTS = 2**14
 _MOST_AT_ONCE = 8
 _USABLE_MEMORY = 0.8
 
@@ -33,6 +34,8 @@ class DeviceLimits(Record):
     stack_size: int
     runs_in_memory: int
     cores: int
+    is_slow: bool = False
+    """As a CPU is in float32, where even a small run is worth a core of its own."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,8 @@ def measure_limits(protocol: Protocol, engine: Engine) -> DeviceLimits:
     if engine.kind == "cpu" and not _fills_whole_vectors(protocol):
         fastest = 1
     cores = torch.get_num_threads() if engine.kind == "cpu" else 1
-    return DeviceLimits(stack_size=min(fastest, in_memory), runs_in_memory=in_memory, cores=cores)
+    is_slow = (engine.kind, engine.precision) == ("cpu", "float32")
+    return DeviceLimits(stack_size=min(fastest, in_memory), runs_in_memory=in_memory, cores=cores, is_slow=is_slow)
 
 
 def _share_cores(protocol: Protocol, n_runs: int, limits: DeviceLimits) -> tuple[int, int]:
@@ -76,6 +80,8 @@ def _share_cores(protocol: Protocol, n_runs: int, limits: DeviceLimits) -> tuple
     Sharing each small operation among them is slower, and collapses when another program wants a core.
     """
     cores = max(1, min(limits.cores, n_runs * _elements(protocol) // _THREAD_ELEMENTS))
+    if limits.is_slow and _SLOW_RUN_ELEMENTS <= _elements(protocol) < _THREAD_ELEMENTS:
+        cores = max(cores, min(limits.cores, 2))  # more would queue for the interpreter's lock
     n_at_once = min(cores, n_runs, limits.runs_in_memory, _MOST_AT_ONCE)
     most_threads = max(1, _elements(protocol) // _THREAD_ELEMENTS)
     is_unstacked = min(limits.stack_size, limits.runs_in_memory // n_at_once) == 1

@@ -43,7 +43,7 @@ class GptExecutor(Executor):
 
     def limits(self, protocol: Protocol) -> DeviceLimits:
         measured = RoundingRow(protocol.fingerprint, limits=measure_limits(protocol, self.engine).model_dump())
-        return DeviceLimits(**self._as_before(measured).limits or {})
+        return DeviceLimits.model_validate(self._as_before(measured).limits)
 
     def workers(self) -> list[WorkerStatus]:
         return [WorkerStatus(process_name(), self.engine.device, self._n_runs)]

@@ -181,9 +181,9 @@ def _leaders_title(study: optuna.Study, best: FrozenTrial, winner: int | None) -
     return "<br>".join([lines[0], *(f'<span style="font-size:13px">{line}</span>' for line in lines[1:])])
 
 
-def draw_leaders(study: optuna.Study, winner: int | None = None) -> None:
-    """Replace the figure of the best schedules so far."""
-    complete = study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
+def draw_leaders(study: optuna.Study, winner: int | None = None, trials: Sequence[FrozenTrial] = ()) -> None:
+    """Replace the figure of the best schedules so far. Its `trials`, if they are at hand, spare reading them back."""
+    complete = [of for of in trials or study.get_trials(deepcopy=False) if of.state == TrialState.COMPLETE]
     usable = (trial for trial in complete if math.isfinite(trial.values[0]) and "dropout" in trial.user_attrs)
     leaders = heapq.nsmallest(_N_LEADERS, usable, key=lambda trial: trial.values[0])
     if not leaders:

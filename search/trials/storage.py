@@ -14,6 +14,7 @@ from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from queue import SimpleQueue
+from types import SimpleNamespace
 from typing import Any
 
 import optuna
@@ -98,11 +99,13 @@ def _one_transaction(storage: RDBStorage) -> Iterator[None]:
             storage.remove_session()
 
 
-class _Noted(optuna.Trial):
-    """All that a note needs. Optuna's own would read the whole trial back."""
+class _Unnoted(optuna.Trial):
+    """All that a trial's first note needs. Optuna's own would read the trial back, and every other note twice."""
 
     def __init__(self, study: optuna.Study, trial_id: int) -> None:
-        self.study, self.storage, self._trial_id = study, study._storage, trial_id
+        write = study._storage.set_study_system_attr
+        storage: Any = SimpleNamespace(set_study_system_attr=write, get_study_system_attrs=lambda _: {})
+        self.study, self.storage, self._trial_id = study, storage, trial_id
 
 
 class StoredStudy:
@@ -146,7 +149,7 @@ class StoredStudy:
             self._patiently(partial(self._copy, trial))
             self._n_finished += trial.state.is_finished()
         if new and new[-1].state.is_finished():
-            self._patiently(lambda: draw_leaders(self._study))
+            self._patiently(lambda: draw_leaders(self._study, trials=self._latest[:n_trials]))
 
     def name_winner(self, number: int) -> None:
         """It stays named until the search goes on."""
@@ -171,7 +174,7 @@ class StoredStudy:
             with _one_transaction(storage):
                 trial_id = storage.create_new_trial(self._id, trial)
                 if is_finished:
-                    describe_trial(_Noted(self._study, trial_id), trial, self._prefixes)
+                    describe_trial(_Unnoted(self._study, trial_id), trial, self._prefixes)
             return
         if not is_finished or (stored := storage.get_trial(trial_id)).state.is_finished():
             return
@@ -183,4 +186,4 @@ class StoredStudy:
             for stage in trial.intermediate_values.keys() - stored.intermediate_values.keys():
                 storage.set_trial_intermediate_value(trial_id, stage, trial.intermediate_values[stage])
             storage.set_trial_state_values(trial_id, trial.state, trial.values)
-            describe_trial(_Noted(self._study, trial_id), trial, self._prefixes)
+            describe_trial(optuna.Trial(self._study, trial_id), trial, self._prefixes)
