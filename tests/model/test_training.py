@@ -117,10 +117,13 @@ def test_a_model_too_large_for_memory_is_refused():
     st.integers(1, 32),
     st.integers(1, 64),
     st.integers(1, 64),
-    st.sampled_from([SMALL, Protocol()]),
+    st.sampled_from([SMALL, Protocol(), Protocol(model="2x2x16")]),
+    st.booleans(),
 )
-def test_a_layout_holds_every_run_once_within_its_capacity(n_runs, stack_size, in_memory, cores, protocol):
-    layout = lay_out(protocol, n_runs, DeviceLimits(stack_size=stack_size, runs_in_memory=in_memory, cores=cores))
+def test_a_layout_holds_every_run_once_within_its_capacity(n_runs, stack_size, in_memory, cores, protocol, is_slow):
+    limits = DeviceLimits(stack_size=stack_size, runs_in_memory=in_memory, cores=cores)
+    layout = lay_out(protocol, n_runs, limits.replace(is_slow=is_slow))
+    assert layout.threads_per_stack == lay_out(protocol, n_runs, limits).threads_per_stack  # or its bits would differ
     sizes = [len(stack) for stack in layout.stacks]
     assert [run for stack in layout.stacks for run in stack] == list(range(n_runs))
     assert 1 <= min(sizes) >= max(sizes) - 1
