@@ -79,7 +79,7 @@ def _holdout_work(study: Study, candidates: Sequence[Candidate]) -> Iterator[Wor
         tested = [of.schedule(stages) for of in candidates] or [study.search.first_schedule(stages)]
         known = [Schedule.static(rate, protocol.n_stages) for rate in study.holdout.dropout_rates]
         known += (
-            at for at, of in zip(tested, candidates, strict=False) if not (of.frozen and of.frozen.formula.needs_corpus)
+            at for at, of in zip(tested, candidates, strict=False) if not (of.frozen and of.frozen.formula.uses_corpus)
         )
         n_runs = holdout.planned_runs(study.holdout, tested)
         yield Work("holdout", corpus.name, protocol, n_runs, n_runs // 4, known)

@@ -190,7 +190,7 @@ class Formula(Record):
         return content_hash(self.model_dump(exclude_defaults=True))
 
     @property
-    def needs_corpus(self) -> bool:
+    def uses_corpus(self) -> bool:
         """Whether its values depend on the corpus's difficulty. Some terms take an unknown one to be the usual one."""
         return any(term in self.terms for term in ("difficulty", "excess-difficulty"))
 

@@ -38,7 +38,7 @@ class Samplers:
     stages: Sequence[Stage]
     centre: Schedule
     study_key: str
-    for_a_fit: bool
+    for_a_fit: bool = False
 
     def seed(self, *purpose: int) -> int:
         return int(content_hash([self.settings.seed, self.study_key, *purpose])[:8], 16)

@@ -91,10 +91,12 @@ def open_storage(folder: Path, server: Database | None = None, prefix: str = "")
 @contextmanager
 def _one_transaction(storage: RDBStorage) -> Iterator[None]:
     """Optuna commits after each of its calls, unless its session is on a connection that has begun."""
-    with storage.engine.begin() as connection:
+    with storage.engine.connect() as connection:
+        connection.begin()  # not as a block, in which Optuna could not try again when it fails to create a trial
         storage.scoped_session.registry.set(Session(connection))
         try:
             yield
+            connection.commit()
         finally:
             storage.remove_session()
 

@@ -47,7 +47,7 @@ class ScheduleReport(Displayable):
 
 def stages_for(frozen: FrozenFormula, study: Study, protocol: Protocol, placement: Placement) -> Sequence[Stage]:
     """The corpus is read only if the formula needs its difficulty."""
-    if not (frozen.formula.needs_corpus and (study.corpus or study.use_cached_data)):
+    if not (frozen.formula.uses_corpus and (study.corpus or study.use_cached_data)):
         return protocol.stages
     return GptCell.prepare(study.open_corpus(), protocol, placement.cache_dir).stages
 

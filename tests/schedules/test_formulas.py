@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dropout_decay import InputError, load_formula, schedule
+from dropout_decay import InputError, Protocol, load_formula, schedule
 from dropout_decay.schedules.formula.frozen import SHIPPED, FrozenFormula
 from dropout_decay.schedules.formula.terms import PUBLISHED, TERMS, check_form
 from dropout_decay.schedules.schedule import Stage
@@ -70,6 +70,7 @@ STAGE = Stage(params=100_000, unique_tokens=1000, sampled_tokens=10_000, number=
 def test_each_terms_value():
     run = [STAGE, replace(STAGE, unique_tokens=10_000, sampled_tokens=10**7, number=4, tokens_per_step=20_480)]
     assert {name: term.value(STAGE, run) for name, term in TERMS.items()} == {
+        **{"excess-difficulty": -0.5, "log-growing-epochs": pytest.approx(2.30103)},
         **{"log-params": -1, "log-tokens": 1, "log-epochs": 3, "log-growth": 1, "log-batch": 1},
         **{"growth-ahead": 1, "fully-grown": 0},
         "capacity": 2,
@@ -85,7 +86,7 @@ def test_each_terms_value():
 
 def test_a_formula_with_difficulty_asks_for_a_corpus():
     formula = PUBLISHED.replace(coefficients={"difficulty": 0.2, "intercept": 0.3})
-    assert formula.needs_corpus and not PUBLISHED.needs_corpus
+    assert formula.uses_corpus and not PUBLISHED.uses_corpus
     assert formula.rates([STAGE]) == pytest.approx([0.2])
     with pytest.raises(InputError, match="--corpus"):
         formula.rates([replace(STAGE, difficulty=None)])
@@ -107,7 +108,7 @@ def test_a_form_is_checked_and_put_in_order():
 
 @pytest.mark.parametrize("name", SHIPPED)
 def test_shipped_formulas_need_no_corpus(name):
-    assert not load_formula(name).formula.needs_corpus
+    assert len(load_formula(name).formula.schedule(Protocol().stages, name).dropout) == 5
 
 
 def test_the_published_formula_says_when_it_is_used_beyond_its_experiments():
