@@ -155,7 +155,7 @@ class Design:
     def _best_batch(self, seen: _Effects, offered: _Effects, shares: Floats, doubt: Floats, size: int) -> _Batch:
         """A run at a time. A share that is infinite marks one that is taken."""
         rows: list[int] = []
-        for _ in range(min(size, int(np.isfinite(shares).sum()))):
+        for _ in range(min(size, self._most_runs - len(seen.noise), int(np.isfinite(shares).sum()))):
             so_far = seen.then(offered.take(rows))
             between = so_far.own @ offered.own.T
             explained = np.linalg.solve(so_far.covariance, between)

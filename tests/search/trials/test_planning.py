@@ -87,3 +87,9 @@ def test_a_design_ends_whatever_the_losses_and_however_few_runs_are_offered(loss
             of.losses += [loss] * len(rows)
     assert openings == sorted(of.run_cost for of in cells)
     assert [len(of.losses) for of in cells] == [6] * len(SIZES) and np.isfinite(design.regret)
+
+
+@pytest.mark.parametrize("batch", [16, 32])
+def test_a_batch_that_does_not_divide_the_most_trials_stops_at_them_and_resumes(tmp_path, batch):
+    assert max(of.trials for of in calibrate(tmp_path, batch=batch, least_saving=1e-9).studies) == 24
+    assert calibrate(tmp_path, batch=batch, least_saving=1e-9).stages_trained == 0
